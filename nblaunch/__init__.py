@@ -1,0 +1,73 @@
+"""Start torchrun and Accelerate jobs from a notebook, and watch them live."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nblaunch.errors import JobFailed, LaunchError, OptionError
+
+if TYPE_CHECKING:
+    from nblaunch.client.accelerate import notebook_launcher
+    from nblaunch.client.comparison import compare
+    from nblaunch.client.job import Job
+    from nblaunch.client.launching import launch, plan
+    from nblaunch.client.listing import attach, jobs
+    from nblaunch.client.sweeps import sweep
+    from nblaunch.rank.configuration import config
+    from nblaunch.rank.metrics import log
+    from nblaunch.spec.plan import Plan
+    from nblaunch.views.panel import panel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Job",
+    "JobFailed",
+    "LaunchError",
+    "OptionError",
+    "Plan",
+    "attach",
+    "compare",
+    "config",
+    "jobs",
+    "launch",
+    "log",
+    "notebook_launcher",
+    "panel",
+    "plan",
+    "sweep",
+]
+
+# Imported on first use: a rank needs none of the widgets, and a kernel none of torch.
+_HOMES = {
+    "Job": "client.job",
+    "Plan": "spec.plan",
+    "attach": "client.listing",
+    "compare": "client.comparison",
+    "config": "rank.configuration",
+    "jobs": "client.listing",
+    "launch": "client.launching",
+    "log": "rank.metrics",
+    "notebook_launcher": "client.accelerate",
+    "panel": "views.panel",
+    "plan": "client.launching",
+    "sweep": "client.sweeps",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nblaunch' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"nblaunch.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """Register the magics; `%load_ext nblaunch` calls this."""
+    import_module("nblaunch.notebook.magics").register(ipython)

@@ -1,0 +1,1 @@
+"""Starting, finding and following jobs from Python."""

@@ -1,0 +1,1 @@
+"""Launchers: the command that starts each one, and how to read a command that was typed."""

@@ -1,0 +1,1 @@
+"""The IPython front door: magics and completion."""

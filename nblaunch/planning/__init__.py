@@ -1,0 +1,1 @@
+"""From a spec and the machine's facts to a plan."""

@@ -1,0 +1,1 @@
+"""What a program writes, read as terminal lines, metrics, failures and stacks."""

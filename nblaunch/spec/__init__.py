@@ -1,0 +1,1 @@
+"""What a job is: options, batch arithmetic, schedules and checks. No torch, no I/O."""

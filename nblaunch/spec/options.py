@@ -1,0 +1,242 @@
+"""The option table. The magics, the CLI, `launch()`, the panel and the reference all read it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from nblaunch.errors import OptionError
+from nblaunch.spec import values as v
+from nblaunch.spec.schedules import SCHEDULES
+from nblaunch.spec.values import Kind, Warmup, choice
+
+WHERE, BATCH, RATE, LAYOUT = "Where", "Batch", "Learning rate", "Parallelism"
+OWN, JOB, MAGICS, CLI = "Your own", "Job", "Magics only", "CLI only"
+GROUPS = (WHERE, BATCH, RATE, LAYOUT, OWN, JOB, MAGICS, CLI)
+
+ENGINE = choice("torchrun", "accelerate")
+SCHEDULE = choice(*SCHEDULES)
+STRATEGY = choice("ddp", "fsdp", "zero1", "zero2", "zero3", also={"fsdp2": "fsdp"})
+PRECISION = choice("fp32", "bf16", "fp16", also={"no": "fp32"})
+
+
+@dataclass(frozen=True)
+class Option:
+    """One row of the table."""
+
+    name: str
+    group: str
+    kind: Kind
+    help: str
+    flags: tuple[str, ...]  # the first is the one that we write
+
+    @property
+    def flag(self) -> str:
+        return self.flags[0]
+
+    def read(self, value: Any) -> Any:
+        """The value in its stored form, from text or from Python."""
+        try:
+            return self.kind.read(value)
+        except (ValueError, TypeError, AttributeError):
+            near = nearest(str(value), self.kind.choices)
+            hint = f" Did you mean {near}?" if near else ""
+            given = "that" if self.kind.metavar == "K=V" else repr(value)  # it may be a secret
+            raise OptionError(
+                f"{self.flag} takes {self.kind.expects}, not {given}.{hint}"
+            ) from None
+
+
+def _row(group: str, kind: Kind, help: str, flags: str = "") -> Any:
+    """A field that is also an option. Its flag is its own name, unless `flags` lists others."""
+    metadata = {"row": (group, kind, help, flags.split())}
+    if kind in (v.VARIABLES, v.PARAMS):
+        return field(default_factory=dict, metadata=metadata)
+    default = False if kind is v.SWITCH else () if kind.repeats else None
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The batch, learning rate and parallelism numbers. None means not set, or not known."""
+
+    batch_size: int | None = _row(BATCH, v.COUNT, "Samples on each device in one forward pass.")
+    grad_accum: int | None = _row(
+        BATCH,
+        v.COUNT,
+        "Forward passes for each optimizer step.",
+        "--grad-accum --gradient-accumulation-steps",
+    )
+    global_batch_size: int | None = _row(
+        BATCH, v.COUNT, "Samples in one optimizer step: batch size × accumulation × dp."
+    )
+    lr: float | None = _row(RATE, v.RATE, "Peak learning rate.")
+    min_lr: float | None = _row(RATE, v.RATE, "The floor that the schedule decays to.")
+    schedule: str | None = _row(RATE, SCHEDULE, "Shape of the learning rate after the warm-up.")
+    warmup: Warmup | None = _row(RATE, v.WARMUP, "Warm-up: 100 (steps), 10% or 0.1, or 1B-tokens.")
+    steps: int | None = _row(RATE, v.COUNT, "Length of the run in optimizer steps.")
+    epochs: int | float | None = _row(RATE, v.POSITIVE, "Length of the run in epochs.")
+    tokens: int | None = _row(RATE, v.COUNT, "Length of the run in tokens, such as 100B.")
+    seq_len: int | None = _row(RATE, v.COUNT, "Tokens in one sample.")
+    strategy: str | None = _row(LAYOUT, STRATEGY, "How data-parallel ranks share the model.")
+    tp: int | None = _row(LAYOUT, v.COUNT, "Tensor-parallel size.")
+    pp: int | None = _row(LAYOUT, v.COUNT, "Pipeline-parallel size.")
+    cp: int | None = _row(LAYOUT, v.COUNT, "Context-parallel size.")
+    ep: int | None = _row(LAYOUT, v.COUNT, "Expert-parallel size.")
+    precision: str | None = _row(
+        LAYOUT, PRECISION, "Number format of the forward pass.", "--precision --mixed-precision"
+    )
+
+    def numbers(self) -> dict[str, Any]:
+        """The batch, learning rate and parallelism values that are set, by name."""
+        return {name: value for name in TRAINING if (value := getattr(self, name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Training):
+    """All that the user chose about a job."""
+
+    nproc: int | None = _row(
+        WHERE,
+        v.RANKS,
+        "Ranks on each node. Default: every visible GPU, else 1.",
+        "-n --nproc --nproc-per-node",
+    )
+    num_processes: int | None = _row(WHERE, v.RANKS, "Ranks on all nodes together, in place of -n.")
+    devices: str | tuple[int, ...] | None = _row(
+        WHERE, v.DEVICES, "Which of the visible GPUs to use (0,1), or cpu.", "--devices --gpu-ids"
+    )
+    share_devices: bool = _row(WHERE, v.SWITCH, "Do not queue for GPUs that other jobs hold.")
+    engine: str | None = _row(WHERE, ENGINE, "The launcher. Default: torchrun.")
+    config_file: str | None = _row(WHERE, v.PATH, "An Accelerate YAML or a DeepSpeed JSON file.")
+    nnodes: int | str | None = _row(
+        WHERE, v.NODES, "Number of nodes, or an elastic range (1:4).", "--nnodes --num-machines"
+    )
+    node_rank: int | None = _row(
+        WHERE,
+        v.INDEX,
+        "This node's number, for nodes started by hand.",
+        "--node-rank --machine-rank",
+    )
+    master_addr: str | None = _row(
+        WHERE, v.TEXT, "Address of node 0.", "--master-addr --main-process-ip"
+    )
+    master_port: int | None = _row(
+        WHERE, v.PORT, "Port on node 0. Default: a free one.", "--master-port --main-process-port"
+    )
+    hosts: tuple[str, ...] | None = _row(
+        WHERE, v.HOSTS, "Run over ssh on a,b, or a hostfile's hosts."
+    )
+    slurm: bool = _row(WHERE, v.SWITCH, "Run through Slurm.")
+    sbatch: str | None = _row(WHERE, v.TEXT, "Flags for sbatch, in quotes.")
+    env: dict[str, str] = _row(WHERE, v.VARIABLES, "An environment variable. May be repeated.")
+    cwd: str | None = _row(WHERE, v.PATH, "The job's working folder. Default: the current one.")
+    python: str | None = _row(WHERE, v.PATH, "The Python that runs the job. Default: this one.")
+    params: dict[str, Any] = _row(
+        OWN, v.PARAMS, "A value of your own, for cfg.params. May be repeated.", "--set"
+    )
+    name: str | None = _row(JOB, v.TEXT, "A name to find the job by.")
+    wait: bool = _row(JOB, v.SWITCH, "Block until the job ends, and raise if it did not succeed.")
+    panel: bool = _row(JOB, v.SWITCH, "Show the panel, and launch from there.")
+    dry_run: bool = _row(JOB, v.SWITCH, "Show the plan, and start no rank.")
+    no_check: bool = _row(JOB, v.SWITCH, "Launch even though the plan has errors.")
+    cold: bool = _row(JOB, v.SWITCH, "Start from a new interpreter, not from the warm helper.")
+    metric: tuple[str, ...] = _row(
+        JOB, v.PATTERNS, "Read each named group in the output as a metric. May be repeated."
+    )
+    output_dir: str | None = _row(JOB, v.PATH, "Where checkpoints go. It is never deleted.")
+    resume: bool = _row(JOB, v.SWITCH, "Go on from the last checkpoint in the output folder.")
+    max_restarts: int | None = _row(JOB, v.INDEX, "Restart the ranks this many times on failure.")
+    time_limit: float | None = _row(JOB, v.DURATION, "End the job after this long, queue aside.")
+    stop_grace: float | None = _row(
+        JOB, v.DURATION, "Time between SIGTERM and SIGKILL on Stop. Default: 5 s."
+    )
+    group: str | None = _row(JOB, v.TEXT, "Keep the ranks alive for later cells of this group.")
+    debug_rank: int | None = _row(JOB, v.INDEX, "Make this rank wait for a debugpy client.")
+
+    # torchrun's or Accelerate's own flags that have no row here, as typed and in order.
+    launcher_flags: tuple[str, ...] = ()
+
+    def updated(self, changes: Mapping[str, Any]) -> Options:
+        """A copy with these options read and set. None unsets one; `env` and `params` add."""
+        read: dict[str, Any] = {}
+        for name, value in changes.items():
+            option = find(name, OPTIONS.values())
+            if value is None:
+                value = getattr(_UNSET, option.name)
+            elif isinstance(value := option.read(value), dict):
+                value = {**getattr(self, option.name), **value}
+            read[option.name] = value
+        return replace(self, **read)
+
+    def chosen(self) -> dict[str, Any]:
+        """The options that are set, by name, in the table's order."""
+        pairs = ((name, getattr(self, name)) for name in OPTIONS)
+        return {name: value for name, value in pairs if value != getattr(_UNSET, name)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoorOptions:
+    """Options of one front door, which are no part of the job."""
+
+    variable: str | None = _row(MAGICS, v.TEXT, "Store the job (or plan, or panel) here.", "--as")
+    shell: bool = _row(MAGICS, v.SWITCH, "The cell is a bash script.")
+    detach: bool = _row(CLI, v.SWITCH, "Print the job's id and return, without following it.")
+    json: bool = _row(CLI, v.SWITCH, "Print one JSON object: the plan, or the job.")
+
+
+def _table(rows: type[Options] | type[DoorOptions]) -> dict[str, Option]:
+    options = []
+    for row in fields(rows):
+        if row.metadata:
+            group, kind, help, flags = row.metadata["row"]
+            own = "--" + row.name.replace("_", "-")
+            options.append(Option(row.name, group, kind, help, tuple(flags) or (own,)))
+    return {o.name: o for o in sorted(options, key=lambda option: GROUPS.index(option.group))}
+
+
+TRAINING = tuple(row.name for row in fields(Training))
+OPTIONS = _table(Options)
+DOOR_OPTIONS = _table(DoorOptions)
+_UNSET = Options()
+
+
+def table_for(door: str) -> list[Option]:
+    """The options that a front door (MAGICS or CLI) takes."""
+    return [*OPTIONS.values(), *(o for o in DOOR_OPTIONS.values() if o.group == door)]
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that was most likely meant, if any is close."""
+    known = list(known)
+    close = difflib.get_close_matches(word, known, n=1) or [k for k in known if word in k]
+    return close[0] if close else None
+
+
+def lookup(word: str, table: Iterable[Option]) -> Option | None:
+    """The option with this flag or Python name, spelled with `-` or `_`."""
+    name = _bare(word)
+    for option in table:
+        if name in map(_bare, option.flags) or word == option.name:
+            return option
+    return None
+
+
+def find(word: str, table: Iterable[Option]) -> Option:
+    """As `lookup`, but an unknown word is refused, with the nearest one."""
+    table = list(table)
+    if option := lookup(word, table):
+        return option
+    if word.startswith("-"):
+        names = {_bare(flag): flag for option in table for flag in option.flags}
+    else:
+        names = {option.name: option.name for option in table}
+    near = nearest(_bare(word), names)
+    hint = f"Did you mean {names[near]}?" if near else "%%launch? lists the options."
+    raise OptionError(f"Unknown option {word}. {hint}")
+
+
+def _bare(word: str) -> str:
+    return word.lstrip("-").replace("-", "_")

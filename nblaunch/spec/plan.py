@@ -1,0 +1,74 @@
+"""A plan: exactly what a launch will run, with the numbers that follow and the problems."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nblaunch.spec.options import OPTIONS, TRAINING, Training
+from nblaunch.spec.problems import Problem, count
+from nblaunch.spec.secrets import mask_words
+
+
+@dataclass(frozen=True)
+class Change:
+    """One edit that an option made to a typed command, or to a copy of its config file."""
+
+    what: str  # "--learning_rate", or "ds.json: train_batch_size"
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.old or 'not set'} → {self.new or 'not set'}"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Plan(Training):
+    """The training numbers here are resolved: each one that can be derived is filled in."""
+
+    engine: str  # torchrun, accelerate, deepspeed, or bash until a script calls one of them
+    command: list[str]
+    entry: str | None  # the script or module that the ranks run
+    cwd: str
+    env: dict[str, str] = field(default_factory=dict)  # set on top of the caller's environment
+    files: dict[str, str] = field(default_factory=dict)  # path to text; written before the launch
+    nproc: int | None = None
+    nnodes: int | str = 1
+    node_rank: int = 0
+    world_size: int | None = None
+    dp: int | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    gpus: tuple[str, ...] = ()  # those it may take `nproc` of, as CUDA_VISIBLE_DEVICES names them
+    loopback: bool = False  # the launcher is handed a socket that is bound to 127.0.0.1
+    output_dir: str | None = None
+    dialect: str | None = None
+    changes: tuple[Change, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.level == "error"]
+
+    def to_json(self) -> dict[str, Any]:
+        """What `nblaunch run --dry-run --json` prints."""
+        names = ("entry", "nproc", "nnodes", "world_size", "dp", *TRAINING)
+        return {
+            "engine": self.engine,
+            "command": mask_words(self.command),
+            **{name: getattr(self, name) for name in names},
+            "problems": [{"level": p.level, "message": p.message} for p in self.problems],
+        }
+
+    def __repr__(self) -> str:
+        rows = [("command", shlex.join(mask_words(self.command)))]
+        if self.world_size:
+            nodes = "" if self.nnodes == 1 else f" on {self.nnodes} nodes"
+            rows.append(("ranks", f"{count(self.world_size, self.device + ' rank')}{nodes}"))
+            rows.append(("dp", str(self.dp or "?")))
+        for name, value in self.numbers().items():
+            if value != 1 or name not in ("tp", "pp", "cp", "ep"):
+                rows.append((name.replace("_", " "), OPTIONS[name].kind.write(value)))
+        rows += [("changed", str(change)) for change in self.changes]
+        rows += [(problem.level, problem.message) for problem in self.problems]
+        return "\n".join(f"{label:<18} {text}" for label, text in rows)

@@ -1,0 +1,11 @@
+"""The environment variables by which a job's processes find each other."""
+
+RUN = "NBLAUNCH_RUN"  # the run folder; every process of a job has it
+LAUNCH = "NBLAUNCH_LAUNCH"  # set below a launcher: which of the job's launcher calls it is, from 0
+NODE = "NBLAUNCH_NODE"  # which node's files to write; 0 unless nblaunch started several nodes
+RANK = "NBLAUNCH_RANK"  # set in a rank, so that its own children are not taken for ranks
+LIBRARIES = "NBLAUNCH_LIBRARIES"  # where a Python without nblaunch finds what a rank imports
+
+# What `config()` returns, as JSON: the plan's training numbers that are set, and `params`,
+# `device` ("cpu" or "cuda"), `output_dir`, `resume`, `debug_rank` and `deepspeed` (a JSON file).
+CONFIG = "NBLAUNCH_CONFIG"

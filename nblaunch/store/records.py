@@ -1,0 +1,105 @@
+"""The records in a run folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from nblaunch.errors import Failure
+from nblaunch.spec.plan import Plan
+from nblaunch.spec.spec import Spec
+
+FORMAT = 1
+
+State = Literal["queued", "starting", "running", "succeeded", "failed", "stopped", "lost"]
+ENDED = ("succeeded", "failed", "stopped", "lost")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """job.json: what was asked for. Written once, by whoever launches."""
+
+    format: int = FORMAT
+    id: str
+    name: str
+    created: float
+    host: str  # where the supervisor runs
+    spec: Spec  # with secrets masked
+    plan: Plan  # likewise
+    masked: tuple[str, ...] = ()  # the names of the values that were masked
+    fingerprints: tuple[str, ...] = ()  # of the secrets in its flags and environment
+    lineage: str = ""  # the same for each run of one cell or command
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """status.json: how the job stands. The supervisor replaces it."""
+
+    state: State = "starting"
+    detail: str = ""  # what a queued job waits for, or why the job ended
+    started: float | None = None  # when it left the queue
+    ended: float | None = None
+    exit_code: int | None = None
+    failure: Failure | None = None
+    start: Literal["warm", "cold"] | None = None
+    cold_because: str = ""
+    attempt: int = 0
+    notes: tuple[str, ...] = ()  # things that the user should know, each a sentence or two
+    hang: str = ""  # after a long silence: which ranks wait where, and which one differs
+    slurm_job: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    """One metric, thinned to at most 1,000 points that keep its lows and highs."""
+
+    name: str
+    steps: list[int]
+    values: list[float]  # the mean over ranks; NaN and infinity are kept
+    last: float
+    first_bad_step: int | None = None  # where it first was NaN or infinite
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Something that happened at a step: a restart, or a change of the learning rate."""
+
+    step: int
+    label: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """summary.json: a bounded digest of logs and metrics, so that a view opens at once."""
+
+    series: tuple[Series, ...] = ()  # `loss` first
+    more_names: int = 0  # metrics beyond the limit for charts
+    step: int | None = None  # the steps done
+    total: int | None = None
+    rate: float | None = None  # steps a second, lately
+    marks: tuple[Mark, ...] = ()
+    complete: bool = False  # the job has ended, and all that it wrote is counted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What one rank and its children use."""
+
+    cpu_percent: float
+    memory_bytes: int
+    gpu_percent: float | None = None
+    gpu_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeReport:
+    """nodes/node-N.json: how one node stands. The process that owns its ranks replaces it."""
+
+    host: str
+    usage: dict[int, Usage] = field(default_factory=dict)  # by rank
+    stacks: dict[int, str] = field(default_factory=dict)  # by rank
+    stacks_request: str = ""  # the request that `stacks` answers
+    processes: dict[int, float] = field(default_factory=dict)  # pid to start time
+    oom_kills: int = 0  # by the kernel's OOM killer, since the node started
+    exit_code: int | None = None  # set once every process on the node is gone
+    failure: Failure | None = None  # one that the logs cannot show
