@@ -1,4 +1,4 @@
-"""Derives the layout, batch and length numbers that follow from the chosen ones, and checks them."""
+"""Derives and checks the layout, batch and length numbers that follow from the chosen ones."""
 
 from __future__ import annotations
 
