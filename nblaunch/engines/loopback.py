@@ -1,0 +1,53 @@
+"""Runs a one-machine launcher so that it listens on 127.0.0.1 only, on a port nobody can take.
+
+    python -m nblaunch.engines.loopback torch.distributed.run ARGS
+
+torchrun's store listens on every interface whatever its flags say. So we start the store, on a
+socket that we bound, and torchrun's own multi-tenant store then joins it.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+ADDRESS = "127.0.0.1"
+
+
+def wrap(command: Sequence[str]) -> list[str]:
+    """`python -m LAUNCHER ARGS`, as run through this module."""
+    return [command[0], "-m", __name__, *command[2:]]
+
+
+def main(argv: Sequence[str]) -> None:
+    """`argv` is the launcher's module and then its arguments."""
+    from torch.distributed import run
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    args = run.parse_args(list(argv[1:]))
+    store = _serve(args.master_port or 0)
+    args.standalone, args.rdzv_backend, args.rdzv_endpoint = False, "static", ""
+    args.master_addr, args.master_port = ADDRESS, store.port
+    run.run(args)
+
+
+def _serve(port: int) -> Any:
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((ADDRESS, port))
+    return TCPStore(
+        ADDRESS,
+        listener.getsockname()[1],
+        is_master=True,
+        multi_tenant=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
