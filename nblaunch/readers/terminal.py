@@ -1,0 +1,289 @@
+"""Raw output to the lines that a terminal would show."""
+
+from __future__ import annotations
+
+import codecs
+import functools
+import io
+import itertools
+import re
+from dataclasses import dataclass
+
+LONGEST = 2000  # characters kept of a line, where memory is to be bounded
+HEIGHT = 200  # the cursor can go up this many rows, as on a screen
+_GAP = 250  # the most blanks that one move of the cursor can cause
+_CUT = "…"
+
+ESCAPE = re.compile(
+    r"\x1b(?:\[([0-?]{0,64})[ -/]{0,4}([@-~])"
+    r"|\][^\x07\x1b\n]{0,2048}(?:\x07|\x1b\\)"  # a title or a link
+    r"|[ -/]{0,4}[0-Z\\^-~])"
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_UNFINISHED = re.compile(
+    r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}|\][^\x07\x1b\n]{0,2048}\x1b?|[ -/]{0,4})\Z"
+)
+_SGR = re.compile(r"\x1b\[([\d;]*)m")
+
+_NAMES = ("black", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
+_PALETTE = (*_NAMES, *(f"bright-{name}" for name in _NAMES))
+_EFFECTS = {1: "bold", 2: "dim", 3: "italic", 4: "underline"}
+_SETS = {
+    **_EFFECTS,
+    **dict.fromkeys((*range(30, 39), *range(90, 98)), "colour"),
+    **dict.fromkeys((*range(40, 49), *range(100, 108)), "background"),
+}
+_ENDS = {
+    0: tuple(_SETS.values()),
+    22: ("bold", "dim"),
+    23: ("italic",),
+    24: ("underline",),
+    39: ("colour",),
+    49: ("background",),
+}
+
+
+@dataclass(frozen=True)
+class Span:
+    """Text in one style. A colour is a name, such as `red` or `bright-red`, or `#rrggbb`."""
+
+    text: str
+    colour: str | None = None
+    background: str | None = None
+    bold: bool = False
+    dim: bool = False
+    italic: bool = False
+    underline: bool = False
+
+
+def spans(line: str) -> list[Span]:
+    """The styled parts of a line that `Terminal.lines(colour=True)` gave."""
+    result = []
+    for text, style in _runs(line):
+        settings = _settings(style)
+        colours = (_colour(settings.get(name)) for name in ("colour", "background"))
+        effects = {name: name in settings for name in _EFFECTS.values()}
+        result.append(Span(text, next(colours), next(colours), **effects))
+    return result
+
+
+class Terminal:
+    """With `max_lines`, only the last lines are kept, each cut at `LONGEST` characters."""
+
+    def __init__(self, max_lines: int | None = None) -> None:
+        self._most = max_lines
+        self._width = None if max_lines is None else LONGEST
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""  # the start of an escape
+        self._lines = [""]
+        self._dropped = 0
+        self._open: dict[int, _Row] = {}  # by row number; these stand in for their `_lines`
+        self._row = self._column = 0
+        self._style = ""
+
+    def feed(self, data: bytes) -> None:
+        text = self._unfinished + self._decoder.decode(data)
+        self._unfinished = ""
+        if "\x1b" in text and (start := _UNFINISHED.search(text, max(0, len(text) - 2100))):
+            text, self._unfinished = text[: start.start()], start[0]
+        position = 0
+        while control := _CONTROL.search(text, position):
+            if control.start() > position:
+                self._print(text[position : control.start()])
+            position = control.end()
+            if control[0] == "\r":
+                self._column = 0
+            elif control[0] == "\b":
+                self._column = max(0, self._column - 1)
+            elif escape := ESCAPE.match(text, control.start()):
+                position = escape.end()
+                self._obey(escape[2], escape[1])
+        self._print(text[position:])
+        self._settle()
+
+    def lines(self, colour: bool = False) -> list[str]:
+        end = self.rows - self._dropped
+        start = 0 if self._most is None else max(0, end - self._most)
+        lines = self._lines[start:end]
+        for number, row in self._open.items():
+            if start <= (index := number - self._dropped) < end:
+                lines[index - start] = row.line()
+        return lines if colour else [_SGR.sub("", s) if "\x1b" in s else s for s in lines]
+
+    @property
+    def rows(self) -> int:
+        """How many lines there have been, the dropped ones included."""
+        number = self._bottom
+        while number >= self._dropped and self._is_empty(number):
+            number -= 1
+        return number + 1
+
+    @property
+    def _bottom(self) -> int:
+        return self._dropped + len(self._lines) - 1
+
+    def _is_empty(self, number: int) -> bool:
+        row = self._open.get(number)
+        return row.is_empty() if row else not self._lines[number - self._dropped]
+
+    def _print(self, text: str) -> None:
+        first, *rest = text.split("\n")
+        self._write(first)
+        for index, line in enumerate(rest):
+            self._row, self._column = self._row + 1, 0
+            if self._row > self._bottom:
+                self._append(rest[index:])
+                return
+            self._write(line)
+
+    def _append(self, lines: list[str]) -> None:
+        """Add rows below the last, the whole ones with no work for each character."""
+        *whole, last = lines
+        if (width := self._width) and whole and max(map(len, whole)) > width:
+            whole = [line[:width] + _CUT if len(line) > width else line for line in whole]
+        self._lines += [_styled(line, self._style) for line in whole] if self._style else whole
+        self._lines.append("")
+        self._row = self._bottom
+        self._write(last)
+        if len(self._open) > 2 * HEIGHT:
+            self._settle()
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._column = self._opened(self._row).write(self._column, text, self._style)
+
+    def _opened(self, number: int) -> _Row:
+        if number not in self._open:
+            row = self._open[number] = _Row(self._width)
+            for text, style in _runs(self._lines[number - self._dropped]):
+                row.write(row.length, text, style)
+        return self._open[number]
+
+    def _obey(self, command: str | None, argument: str) -> None:
+        if command == "m":
+            self._style = _restyled(self._style, argument)
+            return
+        number = int(argument) if argument.isdigit() else 0
+        count = max(number, 1)
+        if command in ("A", "F"):
+            self._row = max(self._row - count, self._bottom - HEIGHT + 1, 0)
+        elif command in ("B", "E"):
+            self._row = min(self._row + count, self._bottom)
+        elif command == "K" or (command == "J" and number == 0):
+            self._opened(self._row).erase(self._column, number)
+            for below in range(self._row + 1, self._bottom + 1) if command == "J" else ():
+                self._open.pop(below, None)
+                self._lines[below - self._dropped] = ""
+        column = self._column
+        columns = {"C": column + count, "D": column - count, "G": count - 1, "E": 0, "F": 0}
+        self._column = max(0, columns.get(command or "", column))
+
+    def _settle(self) -> None:
+        """Close the rows that the cursor can no longer reach, and drop the oldest."""
+        top = self._bottom - HEIGHT
+        for number in [number for number in self._open if number <= top]:
+            self._lines[number - self._dropped] = self._open.pop(number).line()
+        if self._most is not None and (extra := len(self._lines) - self._most - HEIGHT) > 0:
+            del self._lines[:extra]
+            self._dropped += extra
+
+
+class _Row:
+    """A row that can be written over, in a time that does not grow with its length."""
+
+    def __init__(self, width: int | None) -> None:
+        self._width = width
+        self._text = io.StringIO()
+        self._styles: list[str] = []  # for each character, up to the last one that has a style
+        self._redrawn = False  # if so, the blanks at its end only wiped out older text
+        self.length = 0
+
+    def write(self, column: int, text: str, style: str) -> int:
+        """Write at a column, and give the column after the text."""
+        column = min(column, self.length + _GAP)
+        if self._width:
+            column = min(column, self._width + 1)
+            text = text[: self._width + 1 - column]  # one more than fits, to show the cut
+        self._redrawn |= column < self.length
+        self._text.seek(min(column, self.length))
+        self._text.write(" " * (column - self.length) + text)
+        end = column + len(text)
+        self.length = max(self.length, end)
+        if style or column < len(self._styles):
+            self._styles += [""] * (column - len(self._styles))
+            self._styles[column:end] = [style] * len(text)
+        return end
+
+    def erase(self, column: int, part: int) -> None:
+        """Erase from the column on (part 0), up to it (1), or all (2)."""
+        if part == 1 and column < self.length:
+            start = max(0, column - _GAP)
+            self.write(start, " " * (column + 1 - start), "")
+        elif (keep := 0 if part else column) < self.length:
+            self.length = self._text.truncate(keep)
+            del self._styles[keep:]
+
+    def is_empty(self) -> bool:
+        return not self.length or (self._redrawn and not self._shown())
+
+    def line(self) -> str:
+        text, parts, position = self._shown(), [], 0
+        for style, run in itertools.groupby(self._styles):
+            end = position + len(list(run))
+            parts.append(_styled(text[position:end], style))
+            position = end
+        return "".join(parts) + text[position:]
+
+    def _shown(self) -> str:
+        text = self._text.getvalue()
+        text = text.rstrip(" ") if self._redrawn else text
+        return text[: self._width] + _CUT if self._width and len(text) > self._width else text
+
+
+def _styled(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[0m" if style and text else text
+
+
+def _runs(line: str) -> list[tuple[str, str]]:
+    """A line's pieces of text, each with its style."""
+    parts = _SGR.split(line)
+    styles = itertools.accumulate(parts[1::2], _restyled, initial="")
+    return [(text, style) for text, style in zip(parts[::2], styles, strict=True) if text]
+
+
+@functools.lru_cache(maxsize=1024)
+def _restyled(style: str, codes: str) -> str:
+    """The shortest codes that give what `codes` makes of `style`."""
+    settings = _settings(f"{style};{codes}")
+    return ";".join(str(number) for code in sorted(settings.values()) for number in code)
+
+
+def _settings(codes: str) -> dict[str, tuple[int, ...]]:
+    settings: dict[str, tuple[int, ...]] = {}
+    numbers = (int(code or 0) for code in codes.split(";") if code.isdigit() or not code)
+    for number in numbers:
+        code: tuple[int, ...] = (number,)
+        if number in (38, 48):
+            size = 3 if (mode := next(numbers, 0)) == 2 else 1
+            code = (number, mode, *(min(n, 255) for n in itertools.islice(numbers, size)))
+            if mode not in (2, 5) or len(code) < 2 + size:
+                break
+        if number in _SETS:
+            settings[_SETS[number]] = code
+        for name in _ENDS.get(number, ()):
+            settings.pop(name, None)
+    return settings
+
+
+def _colour(code: tuple[int, ...] | None) -> str | None:
+    if code is None:
+        return None
+    if len(code) == 1:
+        return _PALETTE[code[0] % 10 + 8 * (code[0] >= 90)]
+    levels, index = code[2:], code[2]
+    if len(levels) == 1:  # xterm's 256: the palette, a cube of 6 × 6 × 6, then greys
+        if index < 16:
+            return _PALETTE[index]
+        cube = ((index - 16) // place % 6 for place in (36, 6, 1))
+        levels = tuple(n and 55 + 40 * n for n in cube) if index < 232 else (index * 10 - 2312,) * 3
+    return "#" + bytes(levels).hex()
