@@ -1,0 +1,22 @@
+"""What the launcher runs for a cell or a function: `python -m nblaunch.rank.main CODE [argv]`."""
+
+from __future__ import annotations
+
+
+def main() -> None:
+    # The imports are local, since this module's globals become the cell's.
+    import sys
+    from pathlib import Path
+
+    from nblaunch.rank.events import own_rank, run_folder
+    from nblaunch.shipping.running import clear_main, run_shipped
+
+    code, *argv = sys.argv[1:]
+    run = run_folder()
+    clear_main()
+    if not run_shipped(Path(code).absolute(), argv, run and run.result(own_rank())):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
