@@ -90,15 +90,15 @@ class Config:
         self._settings.use("tp", "pp", "cp", "ep")
         return device_mesh(self._settings)
 
-    def wrap(self, model: Any, tp_plan: Any = None) -> Any:
+    def wrap(self, model: Any, tp_plan: Any = None, **keywords: Any) -> Any:
         """The model on this rank's device, under the strategy, tensor parallelism and bf16.
 
         `tp_plan` is what `parallelize_module` takes; a transformers model may bring its own.
-        Make the optimizer afterwards.
+        Keywords go to DDP or to `fully_shard`. Make the optimizer afterwards.
         """
         from nblaunch.rank.wrapping import wrap
 
-        return wrap(self._settings, model, tp_plan)
+        return wrap(self._settings, model, tp_plan, keywords)
 
     def state_dict(self, model: Any) -> dict[str, Any] | None:
         """The whole weights, on the CPU. Every rank must call it; all but rank 0 get None."""
@@ -115,14 +115,14 @@ class Config:
 
         return Scheduler(self._settings, optimizer, steps)
 
-    def save(self, step: int, **objects: Any) -> Path:
+    def save(self, step: int, *, keep: int | None = None, **objects: Any) -> Path:
         """Checkpoint models, optimizers, schedulers and plain state after `step` finished steps.
 
-        Every rank must call it.
+        Every rank must call it. With `keep`, only that many of this job's checkpoints stay.
         """
         from nblaunch.rank.checkpoints import save
 
-        return save(self._settings, step, objects)
+        return save(self._settings, step, keep, objects)
 
     def restore(self, **objects: Any) -> int:
         """On `--resume` or a restart, load the last checkpoint in place. Gives its step, or 0."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import sys
+import time
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from nblaunch.errors import LaunchError
-from nblaunch.rank.events import own_rank, report
+from nblaunch.rank.events import own_rank, report, run_folder
 from nblaunch.spec import variables
 from nblaunch.spec.options import Training
 
@@ -71,6 +74,16 @@ class Settings(Training):
         return self.rank // (self.tp * self.cp) % self.dp
 
     @property
+    def stage(self) -> int:
+        """This rank's pipeline stage."""
+        return self.rank // (self.world_size // self.pp)
+
+    @property
+    def chose_accumulation(self) -> bool:
+        """False if `grad_accum` is 1 only because the launch says nothing about the batch."""
+        return self.grad_accum > 1 or self.batch_size is not None
+
+    @property
     def zero_stage(self) -> int | None:
         return {"zero1": 1, "zero2": 2, "zero3": 3}.get(self.strategy or "")
 
@@ -83,3 +96,38 @@ class Settings(Training):
         if new := [name for name in names if name not in self._used]:
             self._used.update(new)
             report("read", names=new)
+
+    def has_used(self, name: str) -> bool:
+        return name in self._used
+
+    def refuse_sizes(self, helper: str, *names: str) -> None:
+        """Refuse the kinds of parallelism that a helper cannot apply."""
+        for name in names:
+            if (size := getattr(self, name)) > 1:
+                way = (
+                    "cfg.wrap(model)" if name == "tp" else f'cfg.mesh()["{name}"] in your own code'
+                )
+                raise LaunchError(
+                    f"{helper} cannot apply {name} {size}. Use {way}, or launch without --{name}."
+                )
+
+    def note(self, text: str) -> None:
+        """Tell the user something that holds for every rank, once."""
+        if self.rank == 0:
+            print(f"nblaunch: {text}", file=sys.stderr)
+            report("note", text=text)
+
+
+def job_name() -> str:
+    """A name that stays the same over this job's restarts, and that no other job has."""
+    if run := run_folder():
+        launch = os.environ.get(variables.LAUNCH, "0")
+        return run.path.name if launch == "0" else f"{run.path.name}-{launch}"
+    return _name_outside_a_job(os.getpid())
+
+
+@functools.cache
+def _name_outside_a_job(pid: int) -> str:
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        return f"torchrun-{os.environ.get('TORCHELASTIC_RUN_ID')}-{os.getppid()}"
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{pid}"
