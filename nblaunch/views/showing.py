@@ -1,12 +1,36 @@
-"""Puts a view under the running cell."""
+"""Puts the right view under the running cell."""
 
 from __future__ import annotations
 
-from nblaunch.views.text import describe, stream
+import time
+
+from IPython.display import display
+
+from nblaunch.client.comparison import Comparison
+from nblaunch.client.job import Job
+from nblaunch.client.listing import JobList
+from nblaunch.spec.plan import Plan
+from nblaunch.views.details import plan_card
+from nblaunch.views.monitor import Monitor
+from nblaunch.views.overlay import Overlay
+from nblaunch.views.still import bundle
+from nblaunch.views.table import JobTable
 
 
-def show(thing: object) -> None:
-    print(describe(thing))
+def show(thing: Job | JobList | Comparison | Plan) -> None:
+    if isinstance(thing, Job):
+        Monitor(thing).show()
+    elif isinstance(thing, Comparison):
+        Overlay(thing).show()
+    elif isinstance(thing, JobList):
+        JobTable(thing).show()
+    else:
+        display(bundle(plan_card(thing), repr(thing)), raw=True)
 
 
-show_until_settled = stream
+def show_until_settled(job: Job) -> None:
+    monitor = Monitor(job)
+    monitor.show()
+    while not job.settled:
+        time.sleep(0.05)
+    monitor.tick()

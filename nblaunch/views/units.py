@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections.abc import Iterable
 
 _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -31,7 +32,11 @@ def duration(seconds: float) -> str:
 
 
 def age(seconds: float) -> str:
-    return "just now" if seconds < 60 else f"{duration(seconds).split()[0]} ago"
+    return duration(seconds).split()[0]
+
+
+def date(moment: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(moment))
 
 
 def size(count: float) -> str:

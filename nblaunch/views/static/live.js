@@ -1,0 +1,85 @@
+// The front end of live.py: shows each slot, and sends back what the user presses.
+// It comes last in one module with uPlot, patch.js, charts.js and still.js.
+
+const SLOTS = ["head", "notices", "reply", "charts", "controls", "picker", "logs", "details"];
+
+function render({ model, el }) {
+  const root = add(el, "div", "nbl-view nbl-live");
+  const slots = Object.fromEntries(SLOTS.map((name) => [name, add(root, "div", `nbl-${name}`)]));
+  const charts = new Charts(slots.charts);
+  const painters = {
+    charts: (data) => charts.show(data),
+    logs: followLogs(slots.logs),
+    still: () => saveStill(model),
+  };
+  for (const name of [...SLOTS, "still"]) {
+    const paint = painters[name] ?? ((html) => patch(slots[name], html));
+    model.on(`change:${name}`, () => paint(model.get(name)));
+    paint(model.get(name));
+  }
+  hideStill(el, model.get("still_id"));
+  sendActions(root, model);
+  return () => charts.remove();
+}
+
+// Follows the end of the logs, but holds still while the user reads further up or selects text.
+function followLogs(slot) {
+  let waiting = null;
+  let atEnd = true;
+  const flush = () => {
+    const selection = getSelection();
+    const selecting = !selection.isCollapsed && slot.contains(selection.anchorNode);
+    const held = waiting !== null && (!atEnd || selecting);
+    slot.classList.toggle("nbl-held", held);
+    if (held || waiting === null) return;
+    slot.innerHTML = waiting;
+    waiting = null;
+    slot.scrollTop = 0;
+  };
+  // The slot is a reversed column, so 0 is its end, even while it is not on the page.
+  slot.onscroll = () => {
+    atEnd = slot.scrollTop > -8;
+    flush();
+  };
+  slot.onclick = () => setTimeout(flush);
+  slot.previousSibling.addEventListener("change", () => (atEnd = true));
+  slot.tabIndex = 0;
+  slot.setAttribute("aria-label", "Output");
+  return (html) => {
+    waiting = html;
+    flush();
+  };
+}
+
+function sendActions(root, model) {
+  const send = (control, value) => {
+    if (root.dataset.pending) return; // a second click must not launch a second job
+    root.dataset.pending = "sent";
+    model.send({ action: control.dataset.action, value });
+  };
+  model.on("msg:custom", (stage) => {
+    if (stage === "done") delete root.dataset.pending;
+    else if (root.dataset.pending) root.dataset.pending = stage;
+  });
+  root.addEventListener("click", ({ target }) => {
+    if (target.matches("button[data-action]")) send(target, JSON.parse(target.dataset.value));
+    if (target.matches("button[data-copy]")) copy(target);
+  });
+  root.addEventListener("change", ({ target }) => {
+    if (target.matches("select")) send(target, target.value);
+  });
+  root.addEventListener("submit", (event) => {
+    event.preventDefault();
+    send(event.target, event.target.querySelector("input").value);
+  });
+  // The notebook would take these keys for its own shortcuts.
+  root.dataset.lmSuppressShortcuts = "true";
+}
+
+// By selection, since navigator.clipboard is missing on a server without HTTPS.
+function copy(button) {
+  getSelection().selectAllChildren(button.previousElementSibling);
+  if (document.execCommand("copy")) button.textContent = "Copied";
+}
+
+export default { render };

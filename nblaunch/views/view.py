@@ -1,0 +1,178 @@
+"""What live views share: redrawing at a pace that leaves the CPU to the job, and buttons."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from IPython import get_ipython
+
+from nblaunch.errors import LaunchError
+from nblaunch.spec.secrets import Masker
+from nblaunch.views.live import Live
+from nblaunch.views.markup import Content, button, join, notice, tag
+from nblaunch.views.still import Still
+from nblaunch.views.ticker import TICKER
+
+Slots = dict[str, Any]
+
+REST = 40  # a part waits this many times as long as it took to draw
+LONGEST_REST = 5.0
+STILL_PERIOD = 5.0
+
+
+@dataclass
+class Part:
+    """Some slots of the widget, drawn at most once a period."""
+
+    draw: Callable[[], Slots]
+    period: float
+    due: float = 0.0
+
+
+class View(ABC):
+    """A subclass gives its parts, and a `do_<action>` method for each of its controls."""
+
+    def __init__(self, *parts: Part) -> None:
+        self._parts = parts
+        self._lock = threading.RLock()
+        self._still: Still | None = None
+        self._still_due = 0.0
+        self._abandoned = False
+        self.finished = self.settled()
+        self.widget = Live(**self._draw(everything=True))
+        self.widget.on_msg(self._on_message)
+        self.widget.observe(self._on_count, "_view_count")
+        if not self.finished:
+            TICKER.add(self)
+
+    @abstractmethod
+    def settled(self) -> bool:
+        """Whether what is shown can no longer change."""
+
+    @abstractmethod
+    def picture(self) -> tuple[Content, str]:
+        """The view as last drawn, for a saved notebook: as HTML, and as text."""
+
+    def show(self) -> None:
+        """Show the view under the running cell."""
+        still = Still(self.widget)
+        self.keep_in(still)
+        still.show_after(self.root())
+
+    def root(self) -> Any:
+        """The widget to show: the view's own, or a box around it."""
+        return self.widget
+
+    def keep_in(self, still: Still) -> None:
+        """From now on, keep this still up to date."""
+        with self._lock:
+            self._still = still
+            self._update_still()
+        if not self.finished:
+            self._watch_cells()
+
+    def tick(self) -> int:
+        with self._lock:
+            if self.finished or self._abandoned:
+                return 0
+            try:
+                return self._redraw(everything=self.settled())
+            except Exception as error:  # the one thread must go on, and must not print
+                return self._send({"reply": _trouble("This view cannot be updated.", error)})
+
+    def redraw(self) -> None:
+        """Draw every part now."""
+        with self._lock:
+            was_finished = self.finished
+            self._redraw(everything=True)
+            if was_finished and not self.finished:
+                TICKER.add(self)
+
+    def close(self) -> None:
+        with self._lock:
+            self.finished, self._still = True, None
+            self.widget.close()
+
+    def do_dismiss(self, _: None) -> None:
+        """Every action clears the reply to the one before it."""
+
+    def _redraw(self, everything: bool) -> int:
+        settled = everything and self.settled()  # asked first, so that the last picture is whole
+        sent = self._send(self._draw(everything))
+        if everything or time.monotonic() >= self._still_due:
+            sent += self._update_still()
+        self.finished = settled
+        return sent
+
+    def _draw(self, everything: bool) -> Slots:
+        slots: Slots = {}
+        for part in self._parts:
+            now = time.monotonic()
+            if everything:
+                slots |= part.draw()
+            elif now >= part.due:
+                part.due, started = now + part.period, time.thread_time()
+                slots |= part.draw()
+                rest = min(REST * (time.thread_time() - started), LONGEST_REST)
+                part.due = max(part.due, now + rest)
+        return slots
+
+    def _send(self, slots: Slots) -> int:
+        changed = {name: new for name, new in slots.items() if getattr(self.widget, name) != new}
+        if changed:
+            with self.widget.hold_sync():
+                for name, value in changed.items():
+                    setattr(self.widget, name, value)
+        return int(bool(changed))
+
+    def _update_still(self) -> int:
+        self._still_due = time.monotonic() + STILL_PERIOD
+        return self._still.update(*self.picture()) if self._still else 0
+
+    def _watch_cells(self) -> None:
+        """nbconvert and papermill hear only what is sent while a cell runs, so end within one."""
+        events = get_ipython().events
+
+        def after_cell(_: object) -> None:
+            with self._lock:
+                if self.finished and self._still:
+                    self._still.publish()
+                elif self._still and self.settled():
+                    self.tick()
+                if self.finished:
+                    events.unregister("post_run_cell", after_cell)
+
+        events.register("post_run_cell", after_cell)
+
+    def _on_count(self, change: Any) -> None:
+        self._abandoned = change.new <= 0  # its output was cleared
+
+    def _on_message(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        # An action may take seconds, and the kernel is to stay free.
+        threading.Thread(target=self.act, kwargs=message, daemon=True).start()
+
+    def act(self, action: str, value: Any = None) -> None:
+        """Do what a control asks, and show the answer or the error."""
+        self.widget.send("heard")
+        try:
+            reply = join(getattr(self, f"do_{action}")(value))
+            self.redraw()
+        except Exception as error:
+            reply = _trouble("That did not work.", error)
+        with self._lock:
+            self._send({"reply": reply})
+        self.widget.send("done")
+
+
+def dismissible(level: str, *content: Content) -> str:
+    return notice(level, tag("div.row", tag("div.grow", *content), button("Close", "dismiss")))
+
+
+def _trouble(lead: str, error: Exception) -> str:
+    text = str(error) if isinstance(error, LaunchError) else f"{lead} {error!r}"
+    return dismissible("error", tag("p", Masker()(text)))
