@@ -19,7 +19,7 @@ from nblaunch.shipping.buffers import CHUNK, Outgoing, view_of
 
 def reduce_typed_storage(storage: Any, buffers: Outgoing) -> Any:
     # torch keeps one Python object for each untyped storage, so pickle's memo sends each once.
-    return _typed_storage, (storage._untyped_storage, storage.dtype)
+    return _retyped, (storage._untyped_storage, storage.dtype)
 
 
 def reduce_storage(storage: Any, buffers: Outgoing) -> Any:
@@ -67,9 +67,14 @@ def _fetch(storage: Any) -> Iterator[memoryview]:
 
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:
+    """torch rebuilds tensors from typed storages alone, even those that it pickles untyped."""
     import torch
 
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _retyped(storage: Any, dtype: Any) -> Any:
+    return _typed_storage(storage._untyped_storage, dtype)
 
 
 def _storage(span: int | None, device: str) -> Any:
@@ -83,8 +88,10 @@ def _storage(span: int | None, device: str) -> Any:
     if device == "cuda" and arrival.to_gpu and torch.cuda.is_available():
         own = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
         torch.cuda.set_device(own)  # so that a plain "cuda" in the cell means the same device
-        return data.to(f"cuda:{own}").untyped_storage()
-    return (data.clone() if copy else data).untyped_storage()
+        data = data.to(f"cuda:{own}")
+    elif copy:
+        data = data.clone()
+    return _typed_storage(data.untyped_storage(), torch.uint8)
 
 
 def _array(span: int, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool) -> Any:

@@ -50,6 +50,7 @@ def names_quoted(code: CodeType) -> list[str]:
         name
         for part in nested(code)
         if not BY_STRING.isdisjoint(part.co_names)
+        and ("query" in part.co_names or BY_STRING.intersection(names_used([part], READS)))
         for name in identifiers(part.co_consts)
     ]
 

@@ -46,6 +46,7 @@ _MODULE_ATTRIBUTES = frozenset(
         *("file", "loader", "name", "package", "spec"),
     )
 )
+_REBUILDERS = [f"{__package__}.{name}" for name in ("arrays", "definitions", "standins")]
 _PLAIN = (ModuleType, str, bytes, int, float, type(None))  # they lead to no function of a notebook
 
 
@@ -215,7 +216,8 @@ def _packer(
             packer = _Packer(file, namespace, folder, contents)
             yield packer
         packer.outgoing.write(folder, earlier)
-        packages = {name.partition(".")[0] for name in packer.imports | packer.modules}
+        modules = (packer.imports | packer.modules).difference(_REBUILDERS)
+        packages = {name.partition(".")[0] for name in modules}
         contents.packages = sorted(packages - {"", "__main__", "builtins", "cloudpickle"})
         contents.submodules = packer.submodules()
         contents.sources = [name for name in packer.sources.files.values() if name != CELL]

@@ -109,6 +109,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_function(self, function: FunctionType) -> Any:
         if _importable(function):
             return NotImplemented
+        if compiled := standins.reduce_compiled(function):
+            return compiled
         code, space = function.__code__, function.__globals__
         read = bytecode.names_used(bytecode.nested(code), bytecode.READS)
         home: str | dict[str, Any] | None
@@ -139,7 +141,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             members = {member.name: _attributes(member) for member in kind}
         else:  # cloudpickle would give slotted instances a __dict__, which the original has not
             arguments[-1]["__qualname__"] = kind.__qualname__
-            if "__slots__" in vars(kind):
+            if "__slots__" in vars(kind) and not issubclass(kind, tuple):
                 arguments[-1]["__slots__"] = vars(kind)["__slots__"]
         shared = kind.__qualname__ if self.shares(kind) else None
         recipe = shared, tracked, make, (*arguments, self.token(kind, tracked), extra)

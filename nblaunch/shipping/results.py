@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import shutil
 import sys
 from collections import Counter
@@ -62,7 +61,7 @@ def load_result(folder: Path, namespace: Mapping[str, Any] | None = None) -> Any
         arrival = Arrival(namespace={"__name__": "__main__"}, own=own, buffers=buffers)
         with (folder / VALUES).open("rb") as file:
             value, left_out = arrival.load(file, 2)
-    except (OSError, EOFError, pickle.UnpicklingError, ImportError, AttributeError) as error:
+    except Exception as error:  # loading runs the user's code and imports
         raise LaunchError(
             f"The result in {folder} cannot be loaded here ({type(error).__name__}: {error}). "
             "It needs its files, and the modules and classes that it was made with."

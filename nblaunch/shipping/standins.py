@@ -71,9 +71,29 @@ def _reduce_weak_keys(mapping: Any) -> Any:
     return weakref.WeakKeyDictionary, (), None, None, iter(list(mapping.items()))
 
 
+def reduce_compiled(function: Any) -> Any:
+    """For what `torch.compile` made of a function: compile it again, with the same settings."""
+    if getattr(function, "_torchdynamo_wrapper_id", None) != id(function):
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if "self" not in cells:
+        return None
+    return _compile, (cells["self"].cell_contents, function._torchdynamo_orig_callable)
+
+
+def _compile(context: Any, function: Any) -> Any:
+    return context(function)
+
+
+def _reduce_compile_context(context: Any) -> Any:
+    make, arguments, state = context.__reduce__()
+    return make, arguments, state | {"fullgraph": getattr(context, "fullgraph", False)}
+
+
 REDUCERS: dict[str, Callable[[Any], Any]] = {
     "functools._lru_cache_wrapper": _reduce_cache,
     "functools.cached_property": _reduce_cached_property,
+    "torch._dynamo.eval_frame.OptimizeContext": _reduce_compile_context,
     "typing.NewType": _reduce_new_type,
     "typing.ParamSpec": _reduce_type_parameter,
     "typing.TypeVarTuple": _reduce_type_parameter,
