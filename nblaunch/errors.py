@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -19,6 +20,11 @@ class Failure:
     line: str = ""  # the innermost line of the user's own code: "train.py:12: loss.backward()"
     echoes: tuple[int, ...] = ()  # ranks that failed only as a consequence
     retry: dict[str, Any] = field(default_factory=dict)  # options with which a rerun may pass
+
+    def masked(self, mask: Callable[[str], str]) -> Failure:
+        texts = ("message", "advice", "traceback", "line")
+        changes: dict[str, Any] = {name: mask(getattr(self, name)) for name in texts}
+        return replace(self, **changes)
 
     def __str__(self) -> str:
         where = "" if self.rank is None else f"Rank {self.rank}: "

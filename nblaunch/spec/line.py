@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,9 @@ from nblaunch.spec.options import (
 )
 from nblaunch.spec.spec import Spec
 from nblaunch.spec.values import SWITCH
+
+# What a magic expands even between single quotes. A second pair of braces keeps it as text.
+PLACEHOLDER = r"\{[A-Za-z_][^{}']*\}"
 
 # For a flag that is not ours: how many values a launcher gives it, or None if none knows it.
 Arity = Callable[[str], int | None]
@@ -99,5 +103,5 @@ def magic_words(spec: Spec) -> list[str]:
 
 
 def magic_line(words: Sequence[str]) -> str:
-    """Join words for a magic. Single quotes also keep `{x}` and `$X` from being expanded."""
-    return shlex.join(words)
+    """Join words for a magic, so that nothing in them is expanded."""
+    return shlex.join(re.sub(PLACEHOLDER, r"{\g<0>}", word) for word in words)

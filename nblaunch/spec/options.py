@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -240,3 +241,16 @@ def find(word: str, table: Iterable[Option]) -> Option:
 
 def _bare(word: str) -> str:
     return word.lstrip("-").replace("-", "_")
+
+
+def describe(table: Iterable[Option]) -> str:
+    """The table as help text."""
+    lines = []
+    for group, options in itertools.groupby(table, lambda option: option.group):
+        lines.append(f"{group}:")
+        for option in options:
+            value = "|".join(option.kind.choices) or option.kind.metavar
+            usage = f"  {', '.join(option.flags)} {value}".rstrip()
+            lines.append(f"{usage:<26}" if len(usage) < 26 else f"{usage}\n{'':<26}")
+            lines[-1] += option.help
+    return "\n".join(lines)

@@ -102,7 +102,8 @@ def _duration(value: Any) -> float:
 
 def _items(value: Any) -> tuple[str, ...]:
     parts = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    items = tuple(item.strip() for part in parts for item in str(part).split(","))
+    # A list that was put on a magic's line as {name} arrives with its brackets and quotes.
+    items = tuple(item.strip("[]()'\" ") for part in parts for item in str(part).split(","))
     if not items or not all(items) or len(set(items)) < len(items):
         raise ValueError(value)
     return items

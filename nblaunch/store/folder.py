@@ -45,6 +45,11 @@ class RunFolder:
         return self.path / "lock"
 
     @property
+    def reserve(self) -> Path:
+        """Ballast, deleted to make room for the last status on a full disk."""
+        return self.path / "reserve"
+
+    @property
     def supervisor_log(self) -> Path:
         return self.path / "supervisor.log"
 
@@ -106,6 +111,10 @@ class RunFolder:
     def ranks(self) -> list[int]:
         """The ranks that have started."""
         return self._numbered("events", r"rank-(\d+)\.jsonl")
+
+    def logging_ranks(self) -> list[int]:
+        """The ranks that have called `log()`."""
+        return self._numbered("metrics", r"rank-(\d+)\.jsonl")
 
     def streams(self) -> list[str]:
         return [

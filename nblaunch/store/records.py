@@ -100,6 +100,7 @@ class NodeReport:
     stacks: dict[int, str] = field(default_factory=dict)  # by rank
     stacks_request: str = ""  # the request that `stacks` answers
     processes: dict[int, float] = field(default_factory=dict)  # pid to start time
+    culled: tuple[int, ...] = ()  # pids of ranks that were killed because another had failed
     oom_kills: int = 0  # by the kernel's OOM killer, since the node started
     exit_code: int | None = None  # set once every process on the node is gone
     failure: Failure | None = None  # one that the logs cannot show
