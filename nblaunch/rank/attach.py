@@ -1,0 +1,122 @@
+"""Ties a rank to its run folder before the program starts: its log, its stacks, and its end."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType, TracebackType
+from typing import Any
+
+from nblaunch.rank.events import report, run_folder
+from nblaunch.spec import variables
+from nblaunch.store import processes
+from nblaunch.store.files import open_for_append, size_of
+
+_LONGEST_TRACEBACK = 64_000
+
+
+def attach() -> None:
+    run = run_folder()
+    if run is None:
+        return
+    env = os.environ
+    rank = int(env.get("RANK") or env.get("LOCAL_RANK") or 0)
+    env[variables.RANK] = str(rank)
+    attempt = int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+    log = open_for_append(run.log(f"rank-{rank}"))
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.close(log)
+    faulthandler.enable(2)
+    # A C handler answers even inside a collective, and nothing else in training uses SIGURG.
+    faulthandler.register(signal.SIGURG, open_for_append(run.stack(rank)), all_threads=True)
+
+    me = processes.inspect(os.getpid())
+    report(
+        "started",
+        pid=os.getpid(),
+        born=me.born if me else 0,
+        host=socket.gethostname(),
+        node=int(env.get(variables.NODE, 0)),
+        local_rank=int(env.get("LOCAL_RANK", 0)),
+        launch=int(env[variables.LAUNCH]),
+        attempt=attempt,
+        log_offset=size_of(run.log(f"rank-{rank}")),
+        metrics_offset=size_of(run.metrics(rank)),
+    )
+    _report_the_end(os.getpid())
+    sys.addaudithook(_notice_event_files())
+    if attempt:
+        _after_import("torch.distributed.rendezvous", lambda module: _own_keys(module, attempt))
+    if json.loads(env.get(variables.CONFIG, "{}")).get("debug_rank") == rank:
+        from nblaunch.rank.debugging import wait_for_debugger
+
+        wait_for_debugger()
+
+
+def _report_the_end(pid: int) -> None:
+    show = sys.excepthook
+
+    def record(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
+        if os.getpid() == pid:
+            text = "".join(traceback.format_exception(kind, error, tb))
+            message = f"{kind.__name__}: {error}" if str(error) else kind.__name__
+            report("raised", message=message[:4000], traceback=text[-_LONGEST_TRACEBACK:])
+        show(kind, error, tb)
+
+    sys.excepthook = record
+    atexit.register(lambda: os.getpid() == pid and report("exited"))
+
+
+def _notice_event_files() -> Callable[[str, tuple[Any, ...]], None]:
+    """TensorBoard writers reopen their file for each write, so no list of open files shows it."""
+    seen = set()
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and "tfevents" in str(args[0]) and args[2] & (os.O_WRONLY | os.O_RDWR):
+            path = os.path.abspath(os.fsdecode(args[0]))
+            if path not in seen:
+                seen.add(path)
+                report("tensorboard", path=path)
+
+    return audit
+
+
+def _own_keys(rendezvous: ModuleType, attempt: int) -> None:
+    """torchrun keeps one store across restarts, so ranks would dial their dead peers' addresses."""
+    connect = getattr(rendezvous, "_create_c10d_store", None)
+
+    def connect_to_attempt(*args: Any, **kwargs: Any) -> Any:
+        from torch.distributed import PrefixStore
+
+        assert connect is not None
+        return PrefixStore(f"attempt-{attempt}", connect(*args, **kwargs))
+
+    if connect:
+        vars(rendezvous)["_create_c10d_store"] = connect_to_attempt
+
+
+def _after_import(wanted: str, then: Callable[[ModuleType], None]) -> None:
+    """Importing it ourselves would load torch before the program has set its variables."""
+
+    class Watcher:
+        def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+            spec = PathFinder.find_spec(name, path) if name == wanted else None
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+                vars(spec.loader)["exec_module"] = lambda module: execute(module) or then(module)
+            return spec
+
+    if wanted in sys.modules:
+        then(sys.modules[wanted])
+    else:
+        sys.meta_path.insert(0, Watcher())

@@ -1,0 +1,55 @@
+"""Python runs this at start-up in every process of a job, since its folder leads PYTHONPATH.
+
+It makes nblaunch importable in a Python that does not have it, and attaches a rank to its run
+folder before any of the program's code runs. A Python older than 3.10 runs without either.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+
+HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+class Lender:
+    """Finds a few packages in given folders, without putting those folders on sys.path."""
+
+    def __init__(self, names: tuple[str, ...], folders: list[str]) -> None:
+        self.names, self.folders = names, folders
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, self.folders) if name in self.names else None
+
+
+def lend_packages() -> None:
+    beside_nblaunch = os.path.dirname(os.path.dirname(os.path.dirname(HERE)))
+    libraries = os.environ.get("NBLAUNCH_LIBRARIES", "").split(os.pathsep)
+    # First, so that all of a job is one version of nblaunch; last, so that its own copies win.
+    sys.meta_path.insert(0, Lender(("nblaunch",), [beside_nblaunch]))
+    sys.meta_path.append(Lender(("cloudpickle", "nest_asyncio2"), [*libraries, beside_nblaunch]))
+
+
+def run_shadowed_hook() -> None:
+    others = [p for p in sys.path if not os.path.abspath(p).endswith(os.path.join("rank", "hook"))]
+    spec = PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+def is_rank() -> bool:
+    """Accelerate's one-process launcher sets no LOCAL_RANK, but always the second variable."""
+    env = os.environ
+    started_as_rank = "LOCAL_RANK" in env or "ACCELERATE_DYNAMO_BACKEND" in env
+    return started_as_rank and "NBLAUNCH_LAUNCH" in env and "NBLAUNCH_RANK" not in env
+
+
+if sys.version_info >= (3, 10):  # noqa: UP036
+    lend_packages()
+    if is_rank():
+        from nblaunch.rank.attach import attach
+
+        attach()
+run_shadowed_hook()

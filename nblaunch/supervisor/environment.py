@@ -1,0 +1,68 @@
+"""The environment that a job's processes get."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from nblaunch.spec import variables
+from nblaunch.spec.plan import Plan
+from nblaunch.store.folder import RunFolder
+
+HOOK = str(Path(__file__).parent.parent / "rank" / "hook")
+CARRIED = ("cloudpickle", "nest_asyncio2")  # pure Python, and lent to a Python that lacks them
+
+# They describe the kernel, or a job that the caller is itself part of.
+_NOT_INHERITED = (
+    *("JPY_PARENT_PID", "JPY_SESSION_NAME", "JPY_INTERRUPT_EVENT"),
+    *(variables.RUN, variables.LAUNCH, variables.RANK, variables.NODE, variables.CONFIG),
+)
+_MARKS_A_RANK = ("RANK", "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")
+
+_DEFAULTS = {
+    "FORCE_COLOR": "1",  # Rich draws no bar in a file without it
+}
+
+
+def inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    """The caller's environment, made fit for a process outside the kernel, with our hook."""
+    env = {**_DEFAULTS, **{k: v for k, v in environ.items() if k not in _NOT_INHERITED}}
+    if "inline" in env.get("MPLBACKEND", "") or env.get("MPLBACKEND", "").startswith("module:"):
+        del env["MPLBACKEND"]
+    return hooked({**env, "PYTHONUNBUFFERED": "1", variables.LIBRARIES: _libraries()})
+
+
+def hooked(env: Mapping[str, str]) -> dict[str, str]:
+    return {**env, "PYTHONPATH": os.pathsep.join([HOOK, *python_path(env)])}
+
+
+def python_path(env: Mapping[str, str]) -> list[str]:
+    """The user's own PYTHONPATH entries."""
+    entries = env["PYTHONPATH"].split(os.pathsep) if env.get("PYTHONPATH") else []
+    return [entry for entry in entries if entry != HOOK]
+
+
+def for_job(environ: Mapping[str, str], plan: Plan, run: RunFolder, node: int) -> dict[str, str]:
+    """For the first process of a job on a node: its launcher, or its shell script."""
+    own = {variables.RUN: str(run.path), variables.NODE: str(node), "PWD": plan.cwd}
+    return hooked({**inherited(environ), **plan.env, **own})
+
+
+def for_launcher(env: Mapping[str, str], plan: Plan, launch: int = 0) -> dict[str, str]:
+    """Below a process with this environment, the hook takes a launcher's children for ranks."""
+    env = {name: value for name, value in env.items() if name not in _MARKS_A_RANK}
+    if plan.engine == "torchrun" and (plan.nproc or 1) > 1:
+        env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, but without its banner
+    return {**env, variables.LAUNCH: str(launch)}
+
+
+@functools.cache
+def _libraries() -> str:
+    folders = []
+    for name in CARRIED:
+        if (spec := find_spec(name)) and spec.origin:
+            folders.append(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])
+    return os.pathsep.join(dict.fromkeys(map(str, folders)))

@@ -1,0 +1,1 @@
+"""Warm start: a helper process that has imported torch forks the supervisor and the ranks."""
