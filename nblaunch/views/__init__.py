@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nblaunch.client.comparison import Comparison
+    from nblaunch.client.drafts import Draft
     from nblaunch.client.job import Job
     from nblaunch.client.listing import JobList
     from nblaunch.spec.plan import Plan
+    from nblaunch.views.panel import Panel
 
 # The imports below wait for the first call, so that a job starts before any widget is loaded.
 
 
-def display(thing: Job | JobList | Comparison | Plan) -> None:
+def display(thing: Job | JobList | Comparison | Plan | Panel) -> None:
     """Show a live view in a notebook, and plain text anywhere else."""
     if _in_kernel():
         from nblaunch.views.showing import show
@@ -35,6 +37,12 @@ def follow(job: Job) -> None:
         from nblaunch.views.text import stream
 
         stream(job)
+
+
+def panel_for(draft: Draft) -> Panel:
+    from nblaunch.views.panel import Panel
+
+    return Panel(draft)
 
 
 def _in_kernel() -> bool:
