@@ -1,1 +1,25 @@
 """The terminal front door."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from nblaunch.errors import LaunchError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The one place where errors become messages and exit codes."""
+    try:
+        from nblaunch.cli.commands import dispatch
+
+        return dispatch(sys.argv[1:] if argv is None else argv)
+    except LaunchError as error:
+        print(f"nblaunch: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

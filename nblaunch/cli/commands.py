@@ -1,0 +1,108 @@
+"""The commands of `nblaunch`, apart from `run`, whose line the option table reads."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+from nblaunch import __version__
+from nblaunch.cli.run import as_json, report, run
+from nblaunch.client import following, listing
+from nblaunch.errors import LaunchError
+from nblaunch.spec import values
+from nblaunch.spec.problems import count
+
+
+def dispatch(argv: Sequence[str]) -> int:
+    if argv and argv[0] == "run":
+        return run(argv[1:])
+    args = _parser().parse_args(argv)
+    return args.action(args) or 0
+
+
+def _ls(args: argparse.Namespace) -> None:
+    """List this folder's jobs."""
+    jobs = listing.jobs(args.all)
+    for reason in jobs.unreadable:
+        print(f"nblaunch: {reason}", file=sys.stderr)
+    if args.json:
+        print(json.dumps([as_json(job) for job in jobs]))
+    elif not jobs:
+        print("No jobs." if args.all else "No jobs from this folder. --all lists every folder's.")
+    else:
+        print(f"{'ID':<23}{'STATE':<11}{'RANKS':<7}{'LAUNCHED':<18}NAME")
+        for job in jobs:
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.manifest.created))
+            print(f"{job.id:<23}{job.state:<11}{job.plan.world_size or '':<7}{when:<18}{job.name}")
+
+
+def _logs(args: argparse.Namespace) -> None:
+    """Print a job's output."""
+    if not args.job and not listing.jobs():
+        raise LaunchError("No job was launched from this folder. Name one: nblaunch logs JOB.")
+    job = listing.attach(args.job) if args.job else listing.jobs()[0]
+    if args.follow:
+        following.echo(job, args.rank)
+        report(job)
+    else:
+        print(job.logs(args.rank, args.tail), end="")
+
+
+def _stop(args: argparse.Namespace) -> None:
+    """Stop jobs, and wait until their processes are gone."""
+    jobs = [listing.attach(name) for name in args.jobs]
+    for job in jobs:
+        job.request_stop()
+    for job in jobs:
+        job.stop()
+        print(f"{job.name} ({job.id}) {job.state}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    """Write a folder whose run.sh repeats a job."""
+    print(listing.attach(args.job).export(args.path))
+
+
+def _clean(args: argparse.Namespace) -> None:
+    """Delete the run folders of jobs that have ended. Output folders stay."""
+    jobs = [listing.attach(name) for name in args.jobs] or listing.jobs(args.all)
+    removed = listing.clean(jobs, args.older_than)
+    print(f"Deleted {count(len(removed), 'run folder')}, and kept {len(jobs) - len(removed)}.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nblaunch", description="Start and follow training jobs.")
+    parser.add_argument("--version", action="version", version=f"nblaunch {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help="Launch a script, a module or a command.")
+
+    def command(action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        name, text = action.__name__.lstrip("_"), action.__doc__
+        added = commands.add_parser(name, help=text, description=text)
+        added.set_defaults(action=action)
+        return added
+
+    def duration(text: str) -> float:
+        return float(values.DURATION.read(text))
+
+    def lines(text: str) -> int:
+        return values.whole(text)
+
+    ls, logs, stop, export, clean = map(command, (_ls, _logs, _stop, _export, _clean))
+    for each in (ls, clean):
+        each.add_argument("-a", "--all", action="store_true", help="the jobs of every folder")
+    ls.add_argument("--json", action="store_true", help="print a JSON list")
+    logs.add_argument("job", nargs="?", help="a name or an id; default: this folder's newest")
+    logs.add_argument("--rank", type=int, help="only this rank")
+    extent = logs.add_mutually_exclusive_group()
+    extent.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    extent.add_argument("--tail", type=lines, metavar="N", help="only the last N lines")
+    stop.add_argument("jobs", nargs="+", metavar="job", help="a name or an id")
+    export.add_argument("job", help="a name or an id")
+    export.add_argument("path", help="a new or empty folder")
+    clean.add_argument("jobs", nargs="*", metavar="job", help="default: this folder's")
+    clean.add_argument("--older-than", type=duration, default=0, metavar="TIME", help="such as 7d")
+    return parser
