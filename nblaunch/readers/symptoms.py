@@ -49,7 +49,7 @@ def crashed(lines: Sequence[str]) -> Symptom | None:
     if start is None:
         return None
     dump = "\n".join(line for line in lines[start:] if not line.startswith("Extension modules"))
-    parts = sorted(threads(dump)[::-1], key=lambda part: not part.startswith("Current"))
+    parts = sorted(threads(dump), key=lambda part: part.startswith("Current"))[::-1]
     frame = users_frame(frame for part in parts for frame in frames(part))
     what = lines[start].partition(_FATAL)[2]
     kind, message = KINDS["signal"], f"Crashed: {what}."
