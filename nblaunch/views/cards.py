@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from nblaunch.errors import Failure
+from nblaunch.readers.stacks import name_ranks
 from nblaunch.spec.line import option_words
 from nblaunch.spec.options import Options
 from nblaunch.spec.problems import count
@@ -83,7 +84,9 @@ def _failure(scene: Scene, failure: Failure, remedies: Content) -> Html:
     who = "The job" if failure.rank is None else f"Rank {failure.rank}"
     several = scene.plan.nnodes != 1 or failure.rank is None
     where = f" on {scene.label(failure.host)}" if failure.host and several else ""
-    echoes = failure.echoes and f"Then {units.ranks(failure.echoes)} failed as a consequence."
+    echoes = (
+        failure.echoes and f"Then {name_ranks(failure.echoes).lower()} failed as a consequence."
+    )
     traceback = units.clip(scene.job.mask(failure.traceback), 20_000)
     return notice(
         "error",
@@ -114,12 +117,12 @@ def stacks(by_rank: Mapping[int, str]) -> Html:
     return join(
         (
             fold(
-                f"Stack of {units.ranks(ranks)}",
+                f"Stack of {name_ranks(ranks).lower()}",
                 tag("pre.scroll", units.clip(by_rank[ranks[0]], 8000)),
                 open=True,
             )
             for ranks in ordered[:MOST_STACKS]
         ),
-        rest and tag("p", f"job.stacks() also has those of {units.ranks(rest)}."),
+        rest and tag("p", f"job.stacks() also has those of {name_ranks(rest).lower()}."),
         not by_rank and tag("p", "No rank is running, so there is no stack to show."),
     )

@@ -5,20 +5,18 @@ from __future__ import annotations
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets as w
 
 from nblaunch.errors import OptionError
+from nblaunch.planning.machine import Gpu
 from nblaunch.spec.options import OPTIONS
 from nblaunch.spec.problems import Fix, Problem
 from nblaunch.spec.secrets import MASK, Masker, secrets_in
 from nblaunch.views import units
 from nblaunch.views.form import Form
 from nblaunch.views.markup import tag
-
-if TYPE_CHECKING:
-    from nblaunch.planning.machine import Gpu
 
 LABELS = {
     "batch_size": "Batch size",

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from nblaunch.readers.stacks import rank_ranges
 from nblaunch.spec.options import OPTIONS
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.secrets import Masker, mask_words
@@ -35,7 +36,7 @@ def usage(nodes: Mapping[int, NodeReport]) -> Content:
         header = ["Ranks", "Host", "Mean CPU", "Most memory", "Mean GPU", "Most GPU memory"]
     columns = 6 if any(use.gpu_memory_bytes is not None for use in uses) else 4
     rows = (
-        [units.ranges(group), host, *_use(list(group.values()))][:columns] for host, group in groups
+        [rank_ranges(group), host, *_use(list(group.values()))][:columns] for host, group in groups
     )
     return fold("Resources", table(header[:columns], rows, numbers=range(2, 6)))
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nblaunch.client.drafts import Draft
 from nblaunch.errors import LaunchError, OptionError
 from nblaunch.spec.line import magic_line, magic_words
 from nblaunch.spec.options import OPTIONS
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import Problem, error
 from nblaunch.spec.secrets import mask_words
-
-if TYPE_CHECKING:
-    from nblaunch.client.launching import Draft
 
 # Setting an option unsets the one that it would contradict. Batch size is never the one to give
 # way, since it is what has to fit in memory.

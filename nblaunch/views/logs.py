@@ -7,16 +7,13 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from nblaunch.client.job import Job
 from nblaunch.client.logs import LogWindow
+from nblaunch.readers.stacks import name_ranks, rank_ranges
 from nblaunch.readers.terminal import Span, spans
 from nblaunch.store.events import Life
-from nblaunch.views import units
 from nblaunch.views.markup import Html, join, tag
-
-if TYPE_CHECKING:
-    from nblaunch.client.job import Job
 
 ROWS = 200
 CHARACTERS = 40_000  # in all rows together
@@ -31,13 +28,13 @@ class Row:
 
     @property
     def source(self) -> str:
-        """`0–7` for ranks, else `launcher` or `script`."""
+        """`0-7` for ranks, else `launcher` or `script`."""
         kind = self.streams[0].rpartition("-")[0]
         if kind != "rank":
             return kind
         if len(self.streams) == 1:
             return self.streams[0].removeprefix("rank-")
-        label = units.ranges(int(stream.removeprefix("rank-")) for stream in self.streams)
+        label = rank_ranges(int(stream.removeprefix("rank-")) for stream in self.streams)
         return label if len(label) <= 11 else f"{len(self.streams):,} ranks"
 
 
@@ -103,7 +100,9 @@ def picker(lives: Sequence[Life], choice: str) -> Html:
     groups = []
     for node, members in nodes.items():
         ranks = [option(f"rank-{life.rank}", f"Rank {life.rank}") for life in members]
-        whole = option(f"node-{node}", f"Node {node}: {units.ranks(m.rank for m in members)}")
+        whole = option(
+            f"node-{node}", f"Node {node}: {name_ranks(m.rank for m in members).lower()}"
+        )
         group = tag("optgroup", whole, ranks, label=members[0].host)
         groups.append(group if len(nodes) > 1 else join(ranks))
     options = option(ALL, "All ranks"), groups, option(LAUNCHER, "Launcher")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from nblaunch.client.job import Job
 from nblaunch.spec.options import OPTIONS
 from nblaunch.store.events import Life
-from nblaunch.store.records import ENDED, Mark, Series
+from nblaunch.store.records import Mark, Series
 from nblaunch.views import cards, details, units
 from nblaunch.views.charts import Chart, Curve, chart_data, chart_images
 from nblaunch.views.logs import LogPane, picker
@@ -15,9 +15,6 @@ from nblaunch.views.markup import Content, Html, button, fold, join, notice, tag
 from nblaunch.views.scene import Scene
 from nblaunch.views.text import job_text
 from nblaunch.views.view import Part, Slots, View, dismissible
-
-if TYPE_CHECKING:
-    from nblaunch.client.job import Job
 
 FIRST_CHARTS = 7  # one large, and two rows of small ones; the rest are drawn on request
 MOST_MARKS = 20
@@ -38,8 +35,8 @@ class Monitor(View):
             Part(self._draw_logs, 0.0),
         )
 
-    def settled(self) -> bool:
-        return self.job.settled
+    def subjects(self) -> list[Job]:
+        return [self.job]
 
     def picture(self) -> tuple[Content, str]:
         scene, lines = self._scene, self._pane.html(STILL_LINES)
@@ -70,13 +67,14 @@ class Monitor(View):
 
     def _draw_head(self) -> Slots:
         scene = self._scene = Scene.of(self.job)
-        self._earlier = [job for job in self._earlier if job.state not in ENDED]
+        self._earlier = [job for job in self._earlier if not job.ended]
         stacks = scene.status.state == "running" and button("Stacks", "stacks")
         stop = tag("span.muted", "Stopping…") if self._stopping else button("Stop", "stop")
         failure = scene.status.failure
         resume = _can_resume(scene) and button("Resume", "resume", look="primary")
         remedies = join(cards.retry_button(failure), resume)
-        buttons = join(stacks, stop) if scene.alive else not failure and resume
+        clear_up = scene.status.state == "lost" and button("End leftover ranks", "clear_up")
+        buttons = join(stacks, stop) if scene.alive else join(clear_up, not failure and resume)
         return {
             "head": cards.head(scene, buttons),
             "notices": join(cards.notices(scene, remedies, stacks), self._relatives()),
@@ -134,6 +132,10 @@ class Monitor(View):
     def do_stop(self, _: None) -> None:
         self.job.request_stop()
         self._stopping = True
+
+    def do_clear_up(self, _: None) -> Content:
+        self.job.stop()
+        return dismissible("info", tag("p", "No process of this job is left on this host."))
 
     def do_stop_earlier(self, job_id: str) -> None:
         for job in self._earlier:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from nblaunch.client.comparison import Comparison
+from nblaunch.client.job import Job
 from nblaunch.store.records import Series
 from nblaunch.views import units
 from nblaunch.views.charts import COLOURS, Chart, Curve, chart_data, chart_images
@@ -12,7 +13,7 @@ from nblaunch.views.markup import Content, Html, button, fold, join, tag
 from nblaunch.views.rows import comparison_columns
 from nblaunch.views.scene import Scene
 from nblaunch.views.table import JobRows
-from nblaunch.views.text import code_differences, comparison_text
+from nblaunch.views.text import comparison_text
 from nblaunch.views.view import Part, Slots
 
 MOST_CHARTS = 4
@@ -24,18 +25,18 @@ class Overlay(JobRows):
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
         self._best: str | None = None
-        self._code = _diff(code_differences(comparison))
+        self._code = _diff(comparison.code_differences())
         super().__init__(Part(self._draw_all, 1.0))
 
-    def settled(self) -> bool:
-        return all(job.id in self._final or job.settled for job in self._comparison.jobs)
+    def subjects(self) -> list[Job]:
+        return self._comparison.jobs
 
     def picture(self) -> tuple[Content, str]:
         html = join(self._head(), chart_images(self._charts()), self._rows(live=False), self._code)
         return html, comparison_text(self._comparison, self._scenes)
 
     def _draw_all(self) -> Slots:
-        self._scenes = [self._look(job) for job in self._comparison.jobs]
+        self._scenes = [Scene.of(job) for job in self._comparison.jobs]
         best = self._comparison.best
         self._best = best.id if best else None
         alive = any(scene.alive for scene in self._scenes)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets as w
-from IPython import get_ipython
 
-from nblaunch.client.launching import Draft, draft_of
+from nblaunch.client.display import Viewable
+from nblaunch.client.drafts import Draft
+from nblaunch.client.job import Job
+from nblaunch.client.launching import draft_of
 from nblaunch.errors import LaunchError
 from nblaunch.spec.options import BATCH, LAYOUT, OWN, RATE
 from nblaunch.spec.plan import Plan
@@ -26,9 +28,6 @@ from nblaunch.views.markup import Content, join, notice, tag
 from nblaunch.views.monitor import Monitor
 from nblaunch.views.still import Still
 
-if TYPE_CHECKING:
-    from nblaunch.client.job import Job
-
 SECTIONS = {
     BATCH: [("batch_size", "grad_accum", "global_batch_size", "seq_len")],
     RATE: [("schedule", "lr", "min_lr", "warmup"), ("steps", "epochs", "tokens")],
@@ -41,7 +40,7 @@ def panel(target: Any, args: Sequence[Any] = (), **options: Any) -> Panel:
     return Panel(draft_of(target, args, options))
 
 
-class Panel(w.VBox):  # type: ignore[misc]
+class Panel(Viewable, w.VBox):  # type: ignore[misc]
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._form = Form(draft)
@@ -100,11 +99,9 @@ class Panel(w.VBox):  # type: ignore[misc]
             self._form.apply(fix.changes)
             self._show()
 
-    def _ipython_display_(self) -> None:
-        if hasattr(get_ipython(), "kernel"):
-            self._still.show_after(self)
-        else:
-            print(f"{self!r}\nThe controls need a notebook. Here, .launch() starts this plan.")
+    def show(self) -> None:
+        """Show the panel under the running cell."""
+        self._still.show_after(self)
 
     def __repr__(self) -> str:
         return f"{self.line}\n{self._form.plan or self._form.problems[-1]}"

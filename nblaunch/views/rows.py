@@ -5,15 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from nblaunch.client.comparison import Comparison
 from nblaunch.spec.options import OPTIONS
 from nblaunch.spec.values import write_literal
 from nblaunch.views import units
 from nblaunch.views.scene import Scene
-
-if TYPE_CHECKING:
-    from nblaunch.client.comparison import Comparison
 
 NO_JOBS = "No job was launched from this folder. nblaunch.jobs(all=True) lists every folder's."
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from nblaunch.client.job import Job
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import count
 from nblaunch.store.records import ENDED, Series, Status, Summary
 from nblaunch.views import units
-
-if TYPE_CHECKING:
-    from nblaunch.client.job import Job
 
 LONGEST_NAME = 80
 LONGEST_MESSAGE = 4000
@@ -107,6 +104,13 @@ class Scene:
             yield "error" if status.state == "lost" else "info", self.safe(status.detail)
         yield from (("warning", self.safe(problem.message)) for problem in self.plan.problems)
         yield from (("info", self.safe(note)) for note in status.notes)
+
+
+def settle(jobs: Sequence[Job], patience: float = math.inf) -> None:
+    """Wait until the jobs have ended and all that they wrote is counted."""
+    deadline = time.monotonic() + patience
+    while not all(job.settled for job in jobs) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def placement(plan: Plan) -> str:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
 from IPython.display import display
 
 from nblaunch.client.comparison import Comparison
@@ -13,17 +11,21 @@ from nblaunch.spec.plan import Plan
 from nblaunch.views.details import plan_card
 from nblaunch.views.monitor import Monitor
 from nblaunch.views.overlay import Overlay
+from nblaunch.views.panel import Panel
+from nblaunch.views.scene import settle
 from nblaunch.views.still import bundle
 from nblaunch.views.table import JobTable
 
 
-def show(thing: Job | JobList | Comparison | Plan) -> None:
+def show(thing: Job | JobList | Comparison | Plan | Panel) -> None:
     if isinstance(thing, Job):
         Monitor(thing).show()
     elif isinstance(thing, Comparison):
         Overlay(thing).show()
     elif isinstance(thing, JobList):
         JobTable(thing).show()
+    elif isinstance(thing, Panel):
+        thing.show()
     else:
         display(bundle(plan_card(thing), repr(thing)), raw=True)
 
@@ -31,6 +33,5 @@ def show(thing: Job | JobList | Comparison | Plan) -> None:
 def show_until_settled(job: Job) -> None:
     monitor = Monitor(job)
     monitor.show()
-    while not job.settled:
-        time.sleep(0.05)
+    settle([job])
     monitor.tick()

@@ -10,7 +10,7 @@ from ipywidgets import VBox
 from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
 from nblaunch.views.cards import badge
-from nblaunch.views.markup import Content, Html, button, join, table, tag
+from nblaunch.views.markup import Content, Html, button, join, notice, table, tag
 from nblaunch.views.monitor import Monitor
 from nblaunch.views.rows import NO_JOBS, Column, job_columns
 from nblaunch.views.scene import Scene
@@ -25,20 +25,12 @@ class JobRows(View):
 
     def __init__(self, *parts: Part) -> None:
         self._scenes: list[Scene] = []
-        self._final: dict[str, Scene] = {}
         self._opened: Monitor | None = None
         super().__init__(*parts)
         self._box = VBox([self.widget])
 
     def root(self) -> Any:
         return self._box
-
-    def _look(self, job: Job) -> Scene:
-        """A job that has settled is read only once."""
-        if job.id in self._final:
-            return self._final[job.id]
-        settled, scene = job.settled, Scene.of(job)
-        return self._final.setdefault(job.id, scene) if settled else scene
 
     def _table(self, names: Sequence[Content], columns: Sequence[Column], live: bool) -> Html:
         rows = (
@@ -79,18 +71,19 @@ class JobTable(JobRows):
         self._most = PAGE
         super().__init__(Part(self._draw_rows, 1.0))
 
-    def settled(self) -> bool:
-        return False  # another job may come at any time
+    def subjects(self) -> None:
+        return None  # another job may come at any time
 
     def picture(self) -> tuple[Content, str]:
         return self._rows(live=False), jobs_text(self._scenes, clock=False)
 
     def _draw_rows(self) -> Slots:
         self._jobs = self._jobs.refreshed()
-        self._scenes = [self._look(job) for job in self._jobs[: self._most]]
+        self._scenes = [Scene.of(job) for job in self._jobs[: self._most]]
         older = len(self._jobs) - self._most
         more = older > 0 and tag("div.row", button(f"Older jobs ({older:,})", "more"))
-        return {"head": self._rows(live=True), "controls": join(more)}
+        damaged = (notice("warning", tag("p", text)) for text in self._jobs.unreadable[:PAGE])
+        return {"head": self._rows(live=True), "controls": join(more), "details": join(damaged)}
 
     def _rows(self, live: bool) -> Html:
         if not self._scenes:

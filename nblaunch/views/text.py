@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 
+from nblaunch.client import following
 from nblaunch.client.comparison import Comparison
 from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
-from nblaunch.spec.plan import Plan
 from nblaunch.views.logs import LogPane
 from nblaunch.views.rows import NO_JOBS, Column, aligned, comparison_columns, job_columns
-from nblaunch.views.scene import Scene
+from nblaunch.views.scene import Scene, settle
 
 LINES = 10
 
 
-def describe(thing: Job | JobList | Comparison | Plan) -> str:
+def describe(thing: object) -> str:
     if isinstance(thing, Job):
         pane = LogPane(thing)
         pane.refresh()
@@ -25,7 +24,7 @@ def describe(thing: Job | JobList | Comparison | Plan) -> str:
     if isinstance(thing, Comparison):
         return comparison_text(thing, [Scene.of(job) for job in thing.jobs])
     if isinstance(thing, JobList):
-        return jobs_text([Scene.of(job) for job in thing])
+        return "\n".join([jobs_text([Scene.of(job) for job in thing]), *thing.unreadable])
     return repr(thing)
 
 
@@ -58,14 +57,7 @@ def comparison_text(comparison: Comparison, scenes: Sequence[Scene]) -> str:
     best = comparison.best
     marks = Column("", ["best" if best and s.job.id == best.id else "" for s in scenes])
     table = aligned([*_identity(scenes), *comparison_columns(comparison, scenes), marks])
-    return f"{table}\n{code_differences(comparison)}".rstrip()
-
-
-def code_differences(comparison: Comparison) -> str:
-    text = comparison.code_differences()
-    for job in comparison.jobs if text else ():
-        text = job.mask(text)
-    return text
+    return f"{table}\n{comparison.code_differences()}".rstrip()
 
 
 def _identity(scenes: Sequence[Scene]) -> list[Column]:
@@ -78,6 +70,6 @@ def _identity(scenes: Sequence[Scene]) -> list[Column]:
 
 def stream(job: Job) -> None:
     """Print the job's output as it comes, and then how it ended."""
-    while not job.settled:
-        time.sleep(0.1)
-    print(describe(job))
+    following.echo(job)
+    settle([job])
+    print(job_text(Scene.of(job)))

@@ -1,11 +1,10 @@
-"""Numbers, times, sizes and sets of ranks, as people write them."""
+"""Numbers, times and sizes, as people write them."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import time
-from collections.abc import Iterable
 
 _SPANS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
@@ -41,20 +40,6 @@ def date(moment: float) -> str:
 
 def size(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
-
-
-def ranges(numbers: Iterable[int], most: int = 4) -> str:
-    """`0–3, 7`, cut short after `most` runs."""
-    runs = []
-    for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
-        first, *rest = (n for _, n in run)
-        runs.append(f"{first}–{rest[-1]}" if rest else str(first))
-    return ", ".join(runs[:most] + ["…"] * (len(runs) > most))
-
-
-def ranks(numbers: Iterable[int]) -> str:
-    numbers = list(numbers)
-    return f"rank{'s' * (len(numbers) > 1)} {ranges(numbers, most=8)}"
 
 
 def clip(text: str, most: int) -> str:

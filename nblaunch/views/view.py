@@ -5,16 +5,18 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from IPython import get_ipython
 
+from nblaunch.client.job import Job
 from nblaunch.errors import LaunchError
 from nblaunch.spec.secrets import Masker
 from nblaunch.views.live import Live
 from nblaunch.views.markup import Content, button, join, notice, tag
+from nblaunch.views.scene import settle
 from nblaunch.views.still import Still
 from nblaunch.views.ticker import TICKER
 
@@ -23,6 +25,7 @@ Slots = dict[str, Any]
 REST = 40  # a part waits this many times as long as it took to draw
 LONGEST_REST = 5.0
 STILL_PERIOD = 5.0
+SETTLING = 3.0  # how long the end of a cell waits for an ended job's summary
 
 
 @dataclass
@@ -43,7 +46,7 @@ class View(ABC):
         self._still: Still | None = None
         self._still_due = 0.0
         self._abandoned = False
-        self.finished = self.settled()
+        self.finished = self._settled()
         self.widget = Live(**self._draw(everything=True))
         self.widget.on_msg(self._on_message)
         self.widget.observe(self._on_count, "_view_count")
@@ -51,8 +54,8 @@ class View(ABC):
             TICKER.add(self)
 
     @abstractmethod
-    def settled(self) -> bool:
-        """Whether what is shown can no longer change."""
+    def subjects(self) -> Sequence[Job] | None:
+        """The jobs with whose end the view is final. None if it never is."""
 
     @abstractmethod
     def picture(self) -> tuple[Content, str]:
@@ -73,7 +76,7 @@ class View(ABC):
         with self._lock:
             self._still = still
             self._update_still()
-        if not self.finished:
+        if not self.finished and self.subjects() and get_ipython():
             self._watch_cells()
 
     def tick(self) -> int:
@@ -81,7 +84,7 @@ class View(ABC):
             if self.finished or self._abandoned:
                 return 0
             try:
-                return self._redraw(everything=self.settled())
+                return self._redraw(everything=self._settled())
             except Exception as error:  # the one thread must go on, and must not print
                 return self._send({"reply": _trouble("This view cannot be updated.", error)})
 
@@ -99,10 +102,14 @@ class View(ABC):
             self.widget.close()
 
     def do_dismiss(self, _: None) -> None:
-        """Every action clears the reply to the one before it."""
+        self._send({"reply": ""})
+
+    def _settled(self) -> bool:
+        jobs = self.subjects()
+        return jobs is not None and all(job.settled for job in jobs)
 
     def _redraw(self, everything: bool) -> int:
-        settled = everything and self.settled()  # asked first, so that the last picture is whole
+        settled = everything and self._settled()  # asked first, so that the last picture is whole
         sent = self._send(self._draw(everything))
         if everything or time.monotonic() >= self._still_due:
             sent += self._update_still()
@@ -139,13 +146,14 @@ class View(ABC):
         events = get_ipython().events
 
         def after_cell(_: object) -> None:
-            with self._lock:
-                if self.finished and self._still:
+            jobs = self.subjects() or ()
+            if self._still and not self._abandoned and not all(job.ended for job in jobs):
+                return
+            events.unregister("post_run_cell", after_cell)
+            if self._still and not self._abandoned:
+                settle(jobs, SETTLING)
+                if not self.tick():  # the ticker was first, perhaps between two cells
                     self._still.publish()
-                elif self._still and self.settled():
-                    self.tick()
-                if self.finished:
-                    events.unregister("post_run_cell", after_cell)
 
         events.register("post_run_cell", after_cell)
 
