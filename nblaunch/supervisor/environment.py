@@ -24,6 +24,7 @@ _MARKS_A_RANK = ("RANK", "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")
 
 _DEFAULTS = {
     "FORCE_COLOR": "1",  # Rich draws no bar in a file without it
+    "COLUMNS": "120",  # at its default of 80, Rich cuts the names in a bar short
 }
 
 
