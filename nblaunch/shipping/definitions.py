@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import marshal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -84,9 +85,33 @@ def make_class(
     if own is not None:
         arrival.adopted.add(id(own))
         return own
-    made = make(*arguments)
+    with _hooks_hidden(arguments):
+        made = make(*arguments)
     arrived[made] = token
     return made
+
+
+@contextlib.contextmanager
+def _hooks_hidden(arguments: tuple[Any, ...]) -> Iterator[None]:
+    """The notebook's metaclasses and `__init_subclass__` have done their work on the class already.
+
+    They would fail on the empty one, which has neither its body nor its keywords.
+    """
+    parts = [part for each in arguments for part in (each if type(each) is tuple else [each])]
+    ancestors = {base for part in parts if isinstance(part, type) for base in part.__mro__}
+    hooks = [
+        (base, name, vars(base)[name])
+        for base in ancestors.intersection(arrived)
+        for name in (("__new__", "__init__") if issubclass(base, type) else ("__init_subclass__",))
+        if name in vars(base)
+    ]
+    for base, name, _ in hooks:
+        delattr(base, name)
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            setattr(*hook)
 
 
 def fill_class(made: Any, state: tuple[Any, ...]) -> None:

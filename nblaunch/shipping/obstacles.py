@@ -57,6 +57,10 @@ _OBSTACLES = {
     "accelerate.Accelerator": Obstacle("an Accelerator, which is set up for one process"),
     "accelerate.PartialState": Obstacle("Accelerate's state, which is set up for one process"),
     "accelerate.AcceleratorState": Obstacle("Accelerate's state, which is set up for one process"),
+    "transformers.TrainingArguments": Obstacle(
+        "a TrainingArguments, which is set up for one process"
+    ),
+    "transformers.Trainer": Obstacle("a Trainer, which is set up for one process"),
     "torch.ProcessGroup": Obstacle("a process group"),
     "torch.DistributedDataParallel": _WRAPPED,
     "torch.FullyShardedDataParallel": _WRAPPED,

@@ -92,6 +92,18 @@ CASES = {
         """,
         "got = Real().f(), Base.__abstractmethods__, Base.Inner, Base.Inner.__qualname__",
     ),
+    "a metaclass and a subclass hook": (
+        """
+        class Sized(type):
+            def __new__(cls, name, bases, body, **keywords):
+                return super().__new__(cls, name, bases, body | {'size': body['N'] * 2}, **keywords)
+        class Base(metaclass=Sized):
+            N, names = 0, []
+            def __init_subclass__(cls, *, label): cls.names.append(label)
+        class First(Base, label='first'): N = 1
+        """,
+        "class Second(First, label='second'): N = 2\ngot = First.size, Second.size, Base.names",
+    ),
     "functools": (
         """
         import contextlib, functools
