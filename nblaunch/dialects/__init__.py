@@ -1,1 +1,1 @@
-"""A trainer's flags and config files, to and from our batch, rate and layout numbers."""
+"""A trainer's flags and config files, to and from the batch, learning rate and layout numbers."""

@@ -1,26 +1,79 @@
-"""The torchrun command for a program."""
+"""torchrun, and `torch.distributed.launch`, which takes the same flags."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
-from nblaunch.spec.options import Options
+from nblaunch.engines.engine import SHARED_PORT, Engine
+
+_C10D_PORT = 29400
+_ENDPOINT = re.compile(r"(.*?)(?::(\d+))?")
 
 
-def command(python: str, options: Options, nproc: int, program: Sequence[str]) -> list[str]:
-    """`program` is a script or `-m module`, and then its arguments."""
-    flags = {
-        "--nnodes": options.nnodes or 1,
-        "--nproc-per-node": nproc,
-        "--node-rank": options.node_rank,
-        "--master-addr": options.master_addr,
-        "--master-port": options.master_port or None,
-        "--max-restarts": options.max_restarts,
+class Torchrun(Engine):
+    title = "torchrun"
+    size_keys = ("nproc_per_node", "nnodes")
+    options: ClassVar[Mapping[str, str]] = {
+        "node_rank": "node_rank",
+        "master_addr": "master_addr",
+        "master_port": "master_port",
+        "max_restarts": "max_restarts",
     }
-    words = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
-    # Without `--`, torchrun takes a program's `--log` for an abbreviation of its own flags.
-    module = ["-m"] if program[0] == "-m" else []
-    return [
-        *(python, "-m", "torch.distributed.run", *words, *options.launcher_flags),
-        *(*module, "--", *program[len(module) :]),
-    ]
+
+    def get(self, key: str) -> Any:
+        typed = super().get(key)
+        return self.environ.get(f"PET_{key.upper()}") if typed is None else typed
+
+    def nnodes(self) -> str:
+        return str(self.get("nnodes") or 1)
+
+    def nproc(self) -> str:
+        return str(self.get("nproc_per_node") or 1)
+
+    def place(self, nproc: int, nnodes: int | str) -> None:
+        if str(nnodes) != self.nnodes():
+            self.set("nnodes", nnodes)
+            if nnodes != 1:
+                self.set("standalone", None)
+        self.set("nproc_per_node", nproc)
+
+    def _endpoint(self) -> tuple[str, str | None] | None:
+        """The rendezvous' host and port, where they count and the master's do not."""
+        if not self.get("rdzv_endpoint") and self.get("rdzv_backend") in (None, "static"):
+            return None
+        match = _ENDPOINT.fullmatch(str(self.get("rdzv_endpoint") or "localhost"))
+        return (match[1], match[2]) if match else None
+
+    def port(self) -> int | None:
+        if self.on("standalone") or str(self.get("rdzv_backend")).startswith("etcd"):
+            return 0
+        if endpoint := self._endpoint():
+            return int(endpoint[1] or _C10D_PORT)
+        if self.find("master_port"):
+            return super().port()
+        finds_one = not self.parser.flags["master_port"].default and self.nnodes() in ("1", "1:1")
+        return 0 if finds_one else None
+
+    def choose(self, option: str, value: Any) -> None:
+        if option.startswith("master_") and (endpoint := self._endpoint()):
+            host, port = endpoint[0], endpoint[1] or _C10D_PORT
+            address = f"{value}:{port}" if option == "master_addr" else f"{host}:{value}"
+            self.set("rdzv_endpoint", address)
+            if not self.find(option):
+                return
+        super().choose(option, value)
+
+    def finish(self, world: int | None, on_cpu: bool) -> dict[str, str]:
+        least, _, most = self.nnodes().partition(":")
+        if most and most != least and not self.find("rdzv_backend", "rdzv_endpoint"):
+            host, port = self.get("master_addr") or "localhost", self.port() or SHARED_PORT
+            self.set("rdzv_backend", "c10d")  # the static one waits for the most nodes
+            self.set("rdzv_endpoint", f"{host}:{port}")
+        return {}
+
+    def separator(self, program: Sequence[str]) -> list[str]:
+        """Without `--`, torchrun takes a program's `--log` for an abbreviation of its own flags."""
+        flags = (word.partition("=")[0] for word in program if word.startswith("--"))
+        return ["--"] if any(len(self.parser.matches(flag)) > 1 for flag in flags) else []

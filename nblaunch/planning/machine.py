@@ -19,7 +19,7 @@ import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
 print(json.dumps([[c.name, c.total_memory, bool(torch.version.hip) or c.major >= 8] for c in cards]))
 """
-_VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,7 @@ class Gpu:
     free_bytes: int | None = None
     held_bytes: int = 0  # by this very process
     bf16: bool = True
+    capability: int | None = None  # CUDA's major number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,7 @@ def look(python: str | None, environ: Mapping[str, str]) -> Machine:
 def visible_gpus(python: str, environ: Mapping[str, str]) -> tuple[Gpu, ...]:
     if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
         return ()
-    listed = next((environ[name] for name in _VISIBILITY if name in environ), None)
+    listed = next((environ[name] for name in VISIBILITY if name in environ), None)
     ids = None if listed is None else [item.strip() for item in listed.split(",") if item.strip()]
     if python == sys.executable and _is_cuda_build() and (gpus := _ask_nvml(ids)) is not None:
         return gpus
@@ -83,6 +84,7 @@ def _ask_nvml(ids: list[str] | None) -> tuple[Gpu, ...] | None:
             with contextlib.suppress(pynvml.NVMLError):
                 users = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
                 held = sum(user.usedGpuMemory or 0 for user in users if user.pid == os.getpid())
+            capability = pynvml.nvmlDeviceGetCudaComputeCapability(card)[0]
             gpus.append(
                 Gpu(
                     index=index,
@@ -91,7 +93,8 @@ def _ask_nvml(ids: list[str] | None) -> tuple[Gpu, ...] | None:
                     total_bytes=memory.total,
                     free_bytes=memory.free,
                     held_bytes=held,
-                    bf16=pynvml.nvmlDeviceGetCudaComputeCapability(card)[0] >= 8,
+                    bf16=capability >= 8,
+                    capability=capability,
                 )
             )
     except pynvml.NVMLError:

@@ -43,6 +43,7 @@ class Plan(Training):
     loopback: bool = False  # the launcher is handed a socket that is bound to 127.0.0.1
     output_dir: str | None = None
     dialect: str | None = None
+    carried: tuple[str, ...] = ()  # the options that a flag or a config file gives the program
     changes: tuple[Change, ...] = ()
     problems: tuple[Problem, ...] = ()
 

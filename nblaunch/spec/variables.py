@@ -5,6 +5,7 @@ LAUNCH = "NBLAUNCH_LAUNCH"  # set below a launcher: which of the job's launcher 
 NODE = "NBLAUNCH_NODE"  # which node's files to write; 0 unless nblaunch started several nodes
 RANK = "NBLAUNCH_RANK"  # set in a rank, so that its own children are not taken for ranks
 LIBRARIES = "NBLAUNCH_LIBRARIES"  # where a Python without nblaunch finds what a rank imports
+TRAINER_OUTPUT = "NBLAUNCH_TRAINER_OUTPUT"  # where a restarted Trainer script finds checkpoints
 
 # What `config()` returns, as JSON: the plan's training numbers that are set, and `params`,
 # `device` ("cpu" or "cuda"), `output_dir`, `resume`, `debug_rank` and `deepspeed` (a JSON file).

@@ -1,0 +1,68 @@
+"""The training scripts of diffusers, where `--train_batch_size` is per device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from nblaunch.dialects import dialect as d
+from nblaunch.dialects.dialect import Context, Dialect, Field
+from nblaunch.spec.problems import Problem, warning
+from nblaunch.spec.settings import Arguments
+
+SCHEDULES = {
+    "constant_with_warmup": "constant",
+    "constant": "constant",
+    "linear": "linear",
+    "cosine": "cosine",
+    "polynomial": "polynomial",
+}
+PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
+
+
+def _ignores_warmup(arguments: Arguments) -> bool:
+    return arguments.get("--lr_scheduler") in (None, "constant")
+
+
+def _read_warmup(arguments: Arguments) -> Any:
+    return 0 if _ignores_warmup(arguments) else d.value(arguments, "warmup", "--lr_warmup_steps")
+
+
+def _write_warmup(arguments: Arguments, warmup: float, context: Context) -> None:
+    arguments.set("--lr_warmup_steps", context.warmup_steps())
+    if warmup and _ignores_warmup(arguments):
+        arguments.set("--lr_scheduler", "constant_with_warmup")
+
+
+def _rules(arguments: Arguments, context: Context) -> Iterator[Problem]:
+    t = context.training
+    if arguments.on("--scale_lr") and t.lr and t.global_batch_size:
+        message = f"--scale_lr multiplies {t.lr:g} by the global batch"
+        yield warning(f"{message}, so the peak rate is {t.lr * t.global_batch_size:g}.", "lr")
+
+
+DIFFUSERS = Dialect(
+    name="diffusers",
+    marks=(
+        "--pretrained_model_name_or_path",
+        "--lr_warmup_steps",
+        "--checkpointing_steps",
+        "--max_train_steps",
+        "--scale_lr",
+    ),
+    entries=("train_text_to_image", "train_dreambooth", "train_controlnet"),
+    needs=("--train_batch_size", "--pretrained_model_name_or_path"),
+    fields={
+        **d.number("batch_size", "--train_batch_size"),
+        **d.number("grad_accum", "--gradient_accumulation_steps"),
+        **d.number("lr", "--learning_rate"),
+        **d.named("schedule", SCHEDULES, "--lr_scheduler"),
+        "warmup": Field(_read_warmup, _write_warmup),
+        **d.steps_or_epochs(("--max_train_steps",), "--num_train_epochs"),
+        **d.named("precision", PRECISIONS, "--mixed_precision"),
+    },
+    defaults={"grad_accum": 1, "schedule": "constant", "warmup": 500},  # the rest differ by script
+    rules=_rules,
+    output=("--output_dir",),
+    resume=lambda arguments, _: arguments.set("--resume_from_checkpoint", "latest"),
+)

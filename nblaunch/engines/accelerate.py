@@ -1,0 +1,162 @@
+"""`accelerate launch`: its flags, over the YAML that fills in what they leave open."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from nblaunch.engines.engine import Engine
+from nblaunch.spec.problems import Fix, Problem, count, error
+from nblaunch.spec.settings import Settings
+
+MODE = "distributed_type"
+MODES = {
+    "use_deepspeed": "DEEPSPEED",
+    "use_fsdp": "FSDP",
+    "use_megatron_lm": "MEGATRON_LM",
+    "multi_gpu": "MULTI_GPU",
+    "tpu": "XLA",
+}
+_SECTIONS = ("deepspeed_config", "fsdp_config", "parallelism_config", "megatron_lm_config")
+_SECTIONS += ("mpirun_config",)
+# What a YAML may not set beside a DeepSpeed JSON file.
+_THE_JSONS_OWN = (
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "zero_stage",
+    "offload_optimizer_device",
+    "offload_param_device",
+    "offload_optimizer_nvme_path",
+    "offload_param_nvme_path",
+    "zero3_save_16bit_model",
+    "mixed_precision",
+)
+
+
+def default_config(environ: Mapping[str, str]) -> str:
+    """The YAML that applies, if it exists, when none is named."""
+    cache = os.path.join(environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    path = os.path.join(environ.get("HF_HOME", cache), "accelerate", "default_config.yaml")
+    return path.replace("~", environ.get("HOME") or os.path.expanduser("~"), path.startswith("~"))
+
+
+class Accelerate(Engine):
+    """A flag wins over the YAML, so nearly every edit is a flag."""
+
+    title = "accelerate launch"
+    size_keys = ("num_processes", "num_machines")
+    options: ClassVar[Mapping[str, str]] = {
+        "node_rank": "machine_rank",
+        "master_addr": "main_process_ip",
+        "master_port": "main_process_port",
+        "max_restarts": "max_restarts",
+    }
+    yaml: Settings | None = None
+
+    def use_yaml(self, yaml: Settings) -> None:
+        self.yaml = yaml
+        for key, word in ((MODE, "NO"), ("mixed_precision", "no")):
+            if yaml.get(key) is False:  # YAML's reading of a bare `no`, on which Accelerate fails
+                yaml.set(key, word)
+
+    def _typed(self, key: str) -> Any:
+        return super().get(key)
+
+    def _yaml_key(self, key: str) -> str | None:
+        unprefixed = [f"fsdp_config.{key[5:]}"] if key.startswith("fsdp_") else []
+        keys = (key, *(f"{section}.{key}" for section in _SECTIONS), *unprefixed)
+        return self.yaml.find(*keys) if self.yaml else None
+
+    def _typed_modes(self) -> list[str]:
+        return [flag for flag in MODES if self._typed(flag)]
+
+    def get(self, key: str) -> Any:
+        if key == MODE and (modes := self._typed_modes()):
+            return MODES[modes[0]]
+        if key == MODE and self._typed("cpu"):
+            return None
+        if key == "use_parallelism_config" and self.yaml and not self._typed_modes():
+            return bool(self.yaml.get("parallelism_config"))
+        if (typed := self._typed(key)) is not None or self.yaml is None:
+            return typed
+        return self.yaml.get(found) if (found := self._yaml_key(key)) else None
+
+    def set(self, key: str, value: Any) -> None:
+        if key != MODE:
+            super().set(key, value)
+            return
+        for flag in (*MODES, "cpu"):
+            super().set(flag, None)
+        if self.get(MODE) == value:
+            return
+        if chosen := [flag for flag, mode in MODES.items() if mode == value]:
+            super().set(chosen[0], True)
+        elif self.yaml:  # no flag says "NO"
+            self.yaml.set(MODE, value)
+
+    def origin(self, key: str) -> str:
+        found = self._yaml_key(key) if self._typed(key) is None else None
+        return self.yaml.label(found) if self.yaml and found else self.label(key)
+
+    def nnodes(self) -> str:
+        return str(self.get("num_machines") or 1)
+
+    def nproc(self) -> str | None:
+        total = self.whole("num_processes")
+        if total is not None:
+            return str(total // (self.whole("num_machines") or 1))
+        if self.get("num_processes") in (None, -1):
+            return "1" if self._typed("cpu") or self.get(MODE) == "NO" else None
+        return str(self.get("num_processes"))  # such as `gpu`, which it hands to torchrun
+
+    def place(self, nproc: int, nnodes: int | str) -> None:
+        nodes = int(str(nnodes).partition(":")[0])
+        if str(nodes) != self.nnodes():
+            self.set("num_machines", nodes)
+        self.set("num_processes", nproc * nodes)
+        if nodes > 1 and self.get(MODE) == "DEEPSPEED" and not self.find("deepspeed_hostfile"):
+            self.set("deepspeed_multinode_launcher", "standard")
+
+    def port(self) -> int | None:
+        alone = self.get(MODE) in (None, "NO") and self.nproc() == "1"
+        return 0 if alone else super().port()
+
+    def gpu_ids(self) -> list[str] | None:
+        ids = str(self.get("gpu_ids"))
+        return None if ids in ("None", "all") else [item.strip() for item in ids.split(",")]
+
+    def free_gpus(self) -> None:
+        if self.gpu_ids():
+            self.set("gpu_ids", "all")
+
+    def finish(self, world: int | None, on_cpu: bool) -> dict[str, str]:
+        """In any mode but a multi-device one it starts one process, whatever it is told."""
+        lone = self.get(MODE) in (None, "NO", "MULTI_CPU") and not self.find("mpirun_hostfile")
+        if world == 1 and self._typed("multi_gpu"):
+            self.set(MODE, "NO")
+        elif world and world > 1 and lone and (on_cpu or self.yaml):
+            self.set(MODE, "MULTI_GPU")
+        if on_cpu and world and len(self.gpu_ids() or "all") < 2 <= world:
+            self.free_gpus()
+        return {}
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        modes = [self.label(flag) for flag in (*MODES, "cpu") if self._typed(flag)]
+        if len(modes) > 1:
+            yield error(f"{self.title} takes only one of {' and '.join(modes)}.")
+        total, nodes = self.whole("num_processes"), self.whole("num_machines") or 1
+        if total and total % nodes:
+            fit = max(total // nodes, 1)
+            message = f"{count(total, 'rank')} do not divide among {nodes} machines."
+            fix = Fix(f"Use {fit * nodes} ranks", {"nproc": fit})
+            yield error(f"{message} Use {fit * nodes}.", "nproc", fix)
+        if self.yaml and self.yaml.get(MODE) is None:
+            yield error(f"{self.yaml.label(MODE)} is missing. Add it, as in `{MODE}: MULTI_GPU`.")
+        if self.yaml and self.get(MODE) == "DEEPSPEED" and self.find("deepspeed_config_file"):
+            for key in _THE_JSONS_OWN:
+                overridden = key == "mixed_precision" and self._typed(key)
+                if (found := self._yaml_key(key)) and not overridden:
+                    message = "Accelerate refuses it beside a DeepSpeed JSON file."
+                    yield error(f"{self.yaml.label(found)}: {message} Set it in the JSON only.")
