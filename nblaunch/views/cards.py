@@ -57,22 +57,17 @@ def _bar(scene: Scene) -> Html:
     )
 
 
-def notices(scene: Scene, remedies: Content = None, stacks: Content = None) -> Html:
-    """`remedies` go on the failure's card, and `stacks` on the hang's."""
+def notices(scene: Scene, remedies: Content = None) -> Html:
+    """`remedies` are the buttons of the failure's card."""
     status = scene.status
     messages = [notice(level, tag("p", text)) for level, text in scene.messages()]
     if extra := messages[MOST_MESSAGES:]:
         messages[MOST_MESSAGES:] = [fold(count(len(extra), "more message"), extra[:100])]
     return join(
         status.failure and _failure(scene, status.failure, remedies),
-        scene.alive and status.hang and notice("warning", beside(scene.safe(status.hang), stacks)),
         messages,
         changes(scene.safe(str(change)) for change in scene.plan.changes),
     )
-
-
-def beside(text: str, *buttons: Content) -> Html:
-    return tag("div.row", tag("p.grow", text), buttons)
 
 
 def changes(lines: Iterable[str]) -> Html:
@@ -84,9 +79,7 @@ def _failure(scene: Scene, failure: Failure, remedies: Content) -> Html:
     who = "The job" if failure.rank is None else f"Rank {failure.rank}"
     several = scene.plan.nnodes != 1 or failure.rank is None
     where = f" on {scene.label(failure.host)}" if failure.host and several else ""
-    echoes = (
-        failure.echoes and f"Then {name_ranks(failure.echoes).lower()} failed as a consequence."
-    )
+    echoes = failure.echoes and f"{name_ranks(failure.echoes)} failed only as a consequence."
     traceback = units.clip(scene.job.mask(failure.traceback), 20_000)
     return notice(
         "error",

@@ -79,7 +79,7 @@ def chart_data(charts: Sequence[Chart]) -> list[dict[str, object]]:
 
 def chart_images(charts: Sequence[Chart]) -> Html:
     """The first chart large, and the others small. An untrusted notebook strips inline SVG."""
-    sizes = itertools.chain([(760, 210)], itertools.repeat((250, 120)))
+    sizes = itertools.chain([(900, 210)], itertools.repeat((292, 120)))
     figures = []
     for chart, (width, height) in zip(charts, sizes, strict=False):
         data = base64.b64encode(svg(chart, width, height).encode()).decode()
@@ -118,7 +118,7 @@ class _Axis:
 def svg(chart: Chart, width: int, height: int) -> str:
     lines = [(curve, _stretches(curve.thinned(width))) for curve in chart.curves]
     points = [point for _, stretches in lines for stretch in stretches for point in stretch]
-    x = _Axis.over([step for step, _ in points], _LEFT, width - _RIGHT)
+    x = _Axis.over([step for curve in chart.curves for step in curve.steps], _LEFT, width - _RIGHT)
     y = _Axis.over([value for _, value in points], height - _BOTTOM, _TOP)
     parts = [*_grid(x, y), *_marks(chart.marks, x, y)]
     for curve, stretches in lines:

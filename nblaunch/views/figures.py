@@ -20,7 +20,7 @@ _AXES = ("pp", "dp", "cp", "tp")  # as in the ranks' mesh: the last one varies f
 
 def batch_sum(plan: Plan) -> Html:
     total = plan.global_batch_size
-    if plan.errors or not (plan.batch_size and plan.grad_accum and plan.dp and total):
+    if not total or total != (plan.batch_size or 0) * (plan.grad_accum or 0) * (plan.dp or 0):
         return tag("p.muted", "Any two of the batch numbers give the third.")
     product = f"{plan.batch_size:,} × {plan.grad_accum:,} × dp {plan.dp:,} = "
     tokens = plan.seq_len and join(", ", tag("b", count(total * plan.seq_len, "token")))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.resources import files
 
 from anywidget import AnyWidget
-from traitlets import Int, List, Unicode
+from traitlets import Dict, Int, List, Unicode
 
 
 def static(*names: str) -> str:
@@ -30,6 +30,8 @@ class Live(AnyWidget):  # type: ignore[misc]
     picker = Unicode().tag(sync=True)
     logs = Unicode().tag(sync=True)
     details = Unicode().tag(sync=True)
-    still = Unicode().tag(sync=True)
+    still: Dict[str, str] = Dict().tag(sync=True)  # an output's data, by MIME type
     still_id = Unicode().tag(sync=True)
-    still_text = Unicode().tag(sync=True)
+
+    def resend(self) -> None:
+        self.send_state([name for name in self.keys if not name.startswith("_")])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from nblaunch.client.job import Job
 from nblaunch.client.logs import LogWindow
-from nblaunch.readers.stacks import name_ranks, rank_ranges
+from nblaunch.readers.stacks import rank_ranges
 from nblaunch.readers.terminal import Span, spans
 from nblaunch.store.events import Life
 from nblaunch.views.markup import Html, join, tag
@@ -100,9 +100,7 @@ def picker(lives: Sequence[Life], choice: str) -> Html:
     groups = []
     for node, members in nodes.items():
         ranks = [option(f"rank-{life.rank}", f"Rank {life.rank}") for life in members]
-        whole = option(
-            f"node-{node}", f"Node {node}: {name_ranks(m.rank for m in members).lower()}"
-        )
+        whole = option(f"node-{node}", f"Node {node}")
         group = tag("optgroup", whole, ranks, label=members[0].host)
         groups.append(group if len(nodes) > 1 else join(ranks))
     options = option(ALL, "All ranks"), groups, option(LAUNCHER, "Launcher")

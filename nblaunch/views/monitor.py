@@ -77,7 +77,7 @@ class Monitor(View):
         buttons = join(stacks, stop) if scene.alive else join(clear_up, not failure and resume)
         return {
             "head": cards.head(scene, buttons),
-            "notices": join(cards.notices(scene, remedies, stacks), self._relatives()),
+            "notices": join(cards.notices(scene, remedies), self._relatives()),
         }
 
     def _relatives(self) -> Content:
@@ -86,7 +86,8 @@ class Monitor(View):
             yield notice("info", tag("p", "This is a new job. ", attach, " gives it to your code."))
         for job in self._earlier:
             text = f"An earlier run of this cell, {job.mask(job.id)}, is still {job.state}."
-            yield notice("warning", cards.beside(text, button("Stop it", "stop_earlier", job.id)))
+            stop = button("Stop it", "stop_earlier", job.id)
+            yield notice("warning", tag("div.row", tag("p.grow", text), stop))
 
     def _draw_ranks(self) -> Slots:
         scene, ranks = self._scene, self.job.ranks()
@@ -115,7 +116,8 @@ class Monitor(View):
         scene = self._scene
         marks = [Mark(m.step, scene.label(m.label)) for m in scene.summary.marks[-MOST_MARKS:]]
         shown = scene.summary.series[: None if self._all_charts else FIRST_CHARTS]
-        return [_chart(scene, series, marks) for series in shown]
+        bare = [Mark(mark.step, "") for mark in marks]  # a small chart has no room for labels
+        return [_chart(scene, s, bare if index else marks) for index, s in enumerate(shown)]
 
     def _draw_charts(self) -> Slots:
         summary = self._scene.summary

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
 from nblaunch.client.comparison import Comparison
 from nblaunch.client.job import Job
@@ -17,7 +18,7 @@ from nblaunch.views.text import comparison_text
 from nblaunch.views.view import Part, Slots
 
 MOST_CHARTS = 4
-MOST_POINTS = 8000  # in one chart, shared among its curves
+MOST_POINTS = 4000  # in one chart, shared among its curves
 _DIFF_LOOKS = {"+": "span.added", "-": "span.removed", "@": "span.muted"}
 
 
@@ -25,6 +26,7 @@ class Overlay(JobRows):
     def __init__(self, comparison: Comparison) -> None:
         self._comparison = comparison
         self._best: str | None = None
+        self._thinned: dict[tuple[int, str], tuple[Series, Curve]] = {}
         self._code = _diff(comparison.code_differences())
         super().__init__(Part(self._draw_all, 1.0))
 
@@ -59,7 +61,7 @@ class Overlay(JobRows):
         names = [
             join(
                 tag("i.swatch", style=f"background: {_colour(index)}"),
-                tag("span", scene.name, title=scene.job.id),
+                self._name(scene),
                 scene.job.id == self._best and join(" ", best),
             )
             for index, scene in enumerate(self._scenes)
@@ -83,9 +85,12 @@ class Overlay(JobRows):
         ]
 
     def _curve(self, index: int, scene: Scene, series: Series) -> Curve:
-        best = scene.job.id == self._best
-        curve = Curve(series.steps, series.values, scene.name, _colour(index), bold=best)
-        return curve.thinned(max(20, MOST_POINTS // len(self._scenes)))
+        source, curve = self._thinned.get((index, series.name), (None, None))
+        if curve is None or source is not series:
+            curve = Curve(series.steps, series.values, scene.name, _colour(index))
+            curve = curve.thinned(max(20, MOST_POINTS // len(self._scenes)))
+            self._thinned[index, series.name] = series, curve
+        return replace(curve, bold=scene.job.id == self._best)
 
     def do_stop_all(self, _: None) -> None:
         for scene in reversed(self._scenes):  # the queued ones first, or they would start

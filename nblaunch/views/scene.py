@@ -92,7 +92,7 @@ class Scene:
         return " · ".join(part for part in parts if part)
 
     def messages(self) -> Iterator[tuple[str, str]]:
-        """Levels and sentences, the gravest first. A failure and a hang have their own cards."""
+        """Levels and sentences, the gravest first. A failure has a card of its own."""
         status = self.status
         for series in self.summary.series:
             if series.first_bad_step is not None and "loss" in series.name.lower():
@@ -100,6 +100,8 @@ class Scene:
                 step = f"step {series.first_bad_step:,}"
                 yield "error", f"{self.label(series.name)} became NaN or infinite at {step}.{now}"
                 break
+        if status.hang and self.alive:
+            yield "warning", self.safe(status.hang)
         if status.detail and not status.failure:
             yield "error" if status.state == "lost" else "info", self.safe(status.detail)
         yield from (("warning", self.safe(problem.message)) for problem in self.plan.problems)

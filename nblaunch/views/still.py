@@ -47,12 +47,9 @@ class Still:
         if data == self._data:
             return 0
         self._data = data
-        if not self._shown:
-            return 0
-        self.publish()
-        with self._carrier.hold_sync():
-            self._carrier.still, self._carrier.still_text = data["text/html"], data["text/plain"]
-        return 2
+        return self.publish() if self._shown else 0
 
-    def publish(self) -> None:
+    def publish(self) -> int:
         display(self._data, raw=True, display_id=self._id, update=True)
+        self._carrier.still = self._data
+        return 2

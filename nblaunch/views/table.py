@@ -46,6 +46,12 @@ class JobRows(View):
         numbers = [2 + index for index, column in enumerate(columns) if column.numeric]
         return table(header, rows, [*numbers, len(header) - 1])
 
+    def _name(self, scene: Scene) -> Html:
+        """Jobs of one name are told apart by the end of the id, which `attach` takes too."""
+        job = scene.job
+        shared = sum(other.job.name == job.name for other in self._scenes) > 1
+        return tag("span", scene.name, shared and tag("span.muted", " ", job.id[-6:]), title=job.id)
+
     def _buttons(self, scene: Scene) -> Html:
         job_id = scene.job.id
         label = "Close" if self._opened and self._opened.first.id == job_id else "Open"
@@ -88,7 +94,7 @@ class JobTable(JobRows):
     def _rows(self, live: bool) -> Html:
         if not self._scenes:
             return tag("p.muted", NO_JOBS)
-        names = [tag("span", scene.name, title=scene.job.id) for scene in self._scenes]
+        names = [self._name(scene) for scene in self._scenes]
         return self._table(names, job_columns(self._scenes, clock=live), live)
 
     def do_more(self, _: None) -> None:

@@ -34,7 +34,6 @@ def job_text(scene: Scene, pane: LogPane | None = None, clock: bool = True) -> s
         f"{scene.name}: {scene.status.state} ({scene.circumstances()})",
         " · ".join(f"{label} {value}" for label, value in scene.figures(clock)),
         scene.safe(str(failure)) if failure else "",
-        scene.safe(scene.status.hang) if scene.alive else "",
         *(text if level == "info" else f"{level}: {text}" for level, text in scene.messages()),
         *(f"changed {scene.safe(str(change))}" for change in scene.plan.changes),
         *(pane.text(LINES) if pane else ()),

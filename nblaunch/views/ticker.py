@@ -12,14 +12,14 @@ TICK = 0.07  # seconds for each message, which keeps all views together under 15
 
 class Ticking(Protocol):
     @property
-    def finished(self) -> bool: ...
+    def needs_ticks(self) -> bool: ...
 
     def tick(self) -> int:
         """Do what is due, and give the number of messages that this sent."""
 
 
 class Ticker:
-    """Gives the views turns, and ends its thread when the last one has finished."""
+    """Gives the views turns, and ends its thread when none needs any."""
 
     def __init__(self) -> None:
         self._views: deque[Ticking] = deque()
@@ -28,7 +28,8 @@ class Ticker:
 
     def add(self, view: Ticking) -> None:
         with self._lock:
-            self._views.append(view)
+            if view not in self._views:
+                self._views.append(view)
             if not self._running:
                 self._running = True
                 threading.Thread(target=self._run, name="nblaunch-views", daemon=True).start()
@@ -38,14 +39,15 @@ class Ticker:
         while turns := self._turns():
             time.sleep(TICK * max(1, sent))
             for _ in range(turns):
-                view = self._views[0]
-                self._views.rotate(-1)
+                with self._lock:
+                    view = self._views[0]
+                    self._views.rotate(-1)
                 if sent := view.tick():
                     break
 
     def _turns(self) -> int:
         with self._lock:
-            self._views = deque(view for view in self._views if not view.finished)
+            self._views = deque(view for view in self._views if view.needs_ticks)
             self._running = bool(self._views)
             return len(self._views)
 

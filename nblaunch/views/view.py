@@ -45,13 +45,12 @@ class View(ABC):
         self._lock = threading.RLock()
         self._still: Still | None = None
         self._still_due = 0.0
-        self._abandoned = False
-        self.finished = self._settled()
+        self._abandoned = False  # its output was cleared, or it was closed
+        self._final = self._settled()
         self.widget = Live(**self._draw(everything=True))
         self.widget.on_msg(self._on_message)
         self.widget.observe(self._on_count, "_view_count")
-        if not self.finished:
-            TICKER.add(self)
+        self._wake()
 
     @abstractmethod
     def subjects(self) -> Sequence[Job] | None:
@@ -61,44 +60,53 @@ class View(ABC):
     def picture(self) -> tuple[Content, str]:
         """The view as last drawn, for a saved notebook: as HTML, and as text."""
 
-    def show(self) -> None:
-        """Show the view under the running cell."""
-        still = Still(self.widget)
-        self.keep_in(still)
-        still.show_after(self.root())
+    @property
+    def needs_ticks(self) -> bool:
+        return not (self._final or self._abandoned)
 
     def root(self) -> Any:
         """The widget to show: the view's own, or a box around it."""
         return self.widget
+
+    def show(self) -> None:
+        """Show the view under the running cell."""
+        still = Still(self.widget)
+        with self._lock:
+            self.keep_in(still)
+            still.show_after(self.root())
+            if self.needs_ticks and self.subjects():
+                get_ipython().events.register("post_run_cell", self._after_cell)
 
     def keep_in(self, still: Still) -> None:
         """From now on, keep this still up to date."""
         with self._lock:
             self._still = still
             self._update_still()
-        if not self.finished and self.subjects() and get_ipython():
-            self._watch_cells()
 
     def tick(self) -> int:
         with self._lock:
-            if self.finished or self._abandoned:
-                return 0
             try:
-                return self._redraw(everything=self._settled())
+                return self._redraw(everything=self._settled()) if self.needs_ticks else 0
             except Exception as error:  # the one thread must go on, and must not print
                 return self._send({"reply": _trouble("This view cannot be updated.", error)})
 
-    def redraw(self) -> None:
-        """Draw every part now."""
+    def act(self, action: str, value: Any = None) -> None:
+        """Do what a control asks, and show the answer or the error."""
+        self.widget.send("heard")
+        try:
+            reply = join(getattr(self, f"do_{action}")(value))
+            with self._lock:
+                self._redraw(everything=True)
+            self._wake()
+        except Exception as error:
+            reply = _trouble("That did not work.", error)
         with self._lock:
-            was_finished = self.finished
-            self._redraw(everything=True)
-            if was_finished and not self.finished:
-                TICKER.add(self)
+            self._send({"reply": reply})
+        self.widget.send("done")
 
     def close(self) -> None:
         with self._lock:
-            self.finished, self._still = True, None
+            self._abandoned, self._still = True, None
             self.widget.close()
 
     def do_dismiss(self, _: None) -> None:
@@ -113,7 +121,7 @@ class View(ABC):
         sent = self._send(self._draw(everything))
         if everything or time.monotonic() >= self._still_due:
             sent += self._update_still()
-        self.finished = settled
+        self._final = settled
         return sent
 
     def _draw(self, everything: bool) -> Slots:
@@ -141,40 +149,29 @@ class View(ABC):
         self._still_due = time.monotonic() + STILL_PERIOD
         return self._still.update(*self.picture()) if self._still else 0
 
-    def _watch_cells(self) -> None:
+    def _wake(self) -> None:
+        if self.needs_ticks:
+            TICKER.add(self)
+
+    def _after_cell(self, _: object) -> None:
         """nbconvert and papermill hear only what is sent while a cell runs, so end within one."""
-        events = get_ipython().events
-
-        def after_cell(_: object) -> None:
-            jobs = self.subjects() or ()
-            if self._still and not self._abandoned and not all(job.ended for job in jobs):
+        jobs = self.subjects() or ()
+        if not self._abandoned:
+            if not all(job.ended for job in jobs):
                 return
-            events.unregister("post_run_cell", after_cell)
-            if self._still and not self._abandoned:
-                settle(jobs, SETTLING)
-                if not self.tick():  # the ticker was first, perhaps between two cells
-                    self._still.publish()
-
-        events.register("post_run_cell", after_cell)
+            settle(jobs, SETTLING)
+            if not self.tick() and self._still:  # the ticker was first, perhaps between two cells
+                self._still.publish()
+                self.widget.resend()
+        get_ipython().events.unregister("post_run_cell", self._after_cell)
 
     def _on_count(self, change: Any) -> None:
-        self._abandoned = change.new <= 0  # its output was cleared
+        self._abandoned = change.new <= 0
+        self._wake()
 
     def _on_message(self, _: object, message: dict[str, Any], buffers: object) -> None:
         # An action may take seconds, and the kernel is to stay free.
         threading.Thread(target=self.act, kwargs=message, daemon=True).start()
-
-    def act(self, action: str, value: Any = None) -> None:
-        """Do what a control asks, and show the answer or the error."""
-        self.widget.send("heard")
-        try:
-            reply = join(getattr(self, f"do_{action}")(value))
-            self.redraw()
-        except Exception as error:
-            reply = _trouble("That did not work.", error)
-        with self._lock:
-            self._send({"reply": reply})
-        self.widget.send("done")
 
 
 def dismissible(level: str, *content: Content) -> str:

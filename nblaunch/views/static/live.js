@@ -53,15 +53,17 @@ function followLogs(slot) {
 
 function sendActions(root, model) {
   const send = (control, value) => {
-    if (root.dataset.pending) return; // a second click must not launch a second job
-    root.dataset.pending = "sent";
+    control.setAttribute("aria-busy", "true");
+    root.classList.add("nbl-unheard");
     model.send({ action: control.dataset.action, value });
   };
   model.on("msg:custom", (stage) => {
-    if (stage === "done") delete root.dataset.pending;
-    else if (root.dataset.pending) root.dataset.pending = stage;
+    root.classList.remove("nbl-unheard");
+    if (stage !== "done") return;
+    for (const control of root.querySelectorAll("[aria-busy]")) control.removeAttribute("aria-busy");
   });
   root.addEventListener("click", ({ target }) => {
+    if (target.ariaBusy) return; // a double click must not launch two jobs
     if (target.matches("button[data-action]")) send(target, JSON.parse(target.dataset.value));
     if (target.matches("button[data-copy]")) copy(target);
   });

@@ -1,6 +1,8 @@
 // Brings an element up to date with some HTML, and keeps what the user did to it:
 // focus, scrolling, typed text, and which folds are open.
 
+const KEPT = ["open", "aria-busy"];
+
 function patch(element, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
@@ -31,7 +33,7 @@ function patchNode(old, node) {
   } else if (!old.isEqualNode(node)) {
     for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {
       const value = node.getAttribute(name);
-      if (name === "open" || value === old.getAttribute(name)) continue;
+      if (KEPT.includes(name) || value === old.getAttribute(name)) continue;
       if (value === null) old.removeAttribute(name);
       else old.setAttribute(name, value);
     }

@@ -8,13 +8,13 @@ function hideStill(element, id) {
 // A page that was reloaded has forgotten its display ids, and so drops the kernel's updates.
 // JupyterLab and Notebook 7 let us reach the notebook, so there we make the update ourselves.
 function saveStill(model) {
-  const html = model.get("still");
+  const data = model.get("still");
+  const html = data["text/html"];
   const cells = html && model.widget_manager?.context?.model?.cells;
   for (const { outputs } of cells || []) {
     for (let index = 0; index < (outputs?.length ?? 0); index++) {
       const old = outputs.get(index).data["text/html"] ?? "";
       if (old === html || !old.includes(model.get("still_id"))) continue;
-      const data = { "text/html": html, "text/plain": model.get("still_text") };
       outputs.set(index, { output_type: "display_data", data, metadata: {} });
     }
   }
