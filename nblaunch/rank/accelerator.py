@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin, parse_flag_from_env
 
 from nblaunch.errors import LaunchError
@@ -37,18 +38,9 @@ def accelerator(settings: Settings, keywords: dict[str, Any]) -> Any:
             **shared_config(settings, helper),
         }
         arguments.setdefault("deepspeed_plugin", DeepSpeedPlugin(hf_ds_config=config))
-    result = Accelerator(cpu=arguments.pop("cpu", on_cpu(settings) and not sharding), **arguments)
-    if result.num_processes != settings.world_size or sharding not in (
-        None,
-        result.distributed_type,
-    ):
-        raise LaunchError(
-            f"Accelerate was already set up as {result.distributed_type.value} on "
-            f"{result.num_processes} of {settings.world_size} ranks, which is not what was "
-            "launched. Call cfg.accelerator() before anything else that uses Accelerate."
-        )
+    arguments.setdefault("cpu", on_cpu(settings) and sharding != DistributedType.DEEPSPEED)
     settings.use("strategy", "precision", "grad_accum")
-    return result
+    return Accelerator(**arguments)
 
 
 def on_cpu(settings: Settings) -> bool:
@@ -64,13 +56,21 @@ def prepare_state(settings: Settings, helper: str) -> Any:
     settings.refuse_sizes(helper, "tp", "pp", "cp", "ep")
     if settings.precision == "fp16" and on_cpu(settings):
         raise LaunchError("On a CPU, Accelerate ignores fp16. Launch with --precision bf16.")
+    sharding = None
     if settings.strategy == "fsdp":
         sharding = DistributedType.FSDP
     elif settings.zero_stage or settings.deepspeed:
         sharding = DistributedType.DEEPSPEED
-    else:
-        return None
-    if on_cpu(settings):
+    earlier = AcceleratorState._shared_state
+    if earlier and (
+        earlier["num_processes"] != settings.world_size
+        or sharding not in (None, earlier["distributed_type"])
+    ):
+        raise LaunchError(
+            "An earlier Accelerator() has set Accelerate up in another way than was launched, "
+            f"and that cannot be undone. Use cfg.{helper} in its place."
+        )
+    if sharding and on_cpu(settings):
         _shard_on_cpu(sharding)
     return sharding
 
@@ -81,10 +81,11 @@ def _shard_on_cpu(sharding: Any) -> None:
     So let it settle its device and process group first, and then lift the label that stops it.
     """
     state = PartialState(cpu=True)
-    os.environ.pop("ACCELERATE_USE_CPU", None)
-    if state.distributed_type == DistributedType.MULTI_CPU:
-        is_fsdp = sharding == DistributedType.FSDP
-        state.distributed_type = DistributedType.MULTI_GPU if is_fsdp else sharding
+    if sharding == DistributedType.DEEPSPEED:
+        os.environ.pop("ACCELERATE_USE_CPU", None)
+        state.distributed_type = sharding
+    elif state.distributed_type == DistributedType.MULTI_CPU:
+        state.distributed_type = DistributedType.MULTI_GPU  # which it then turns into FSDP
 
 
 def overlay(settings: Settings, keywords: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:

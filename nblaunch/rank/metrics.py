@@ -80,7 +80,7 @@ class _Logger:
                 self._admit(name)
             if type(value) is not float:
                 value = values[name] = scalar(name, value)
-                late = late or type(value) is InFlight
+                late = late or isinstance(value, InFlight)
         if step is None:
             step = self._step + (not self._names_at_step.isdisjoint(values))
         elif type(step) is not int or abs(step) > MAX_STEP:
@@ -144,11 +144,13 @@ class _Logger:
         try:
             if self._descriptor is None:
                 self._descriptor = open_for_append(self._path)
-            self._torn = os.write(self._descriptor, line) < len(line)
+            if os.write(self._descriptor, line) < len(line):
+                raise OSError("the disk is full")
+            self._torn = False
         except OSError as error:
             if not self._torn:
                 with contextlib.suppress(OSError):
-                    print(f"nblaunch: metrics from step {step} are lost: {error}", file=sys.stderr)
+                    print(f"nblaunch: metrics are being lost: {error}", file=sys.stderr)
             self._torn = True
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn import Parameter
 
 from nblaunch.errors import LaunchError
 
@@ -50,7 +51,17 @@ def _split_transformer(model: Any, mesh: Any, plan: Mapping[str, str] | None) ->
             f"{type(model).__name__}'s {heads} attention heads do not divide among tp {tp.size()}. "
             f"Use a tp that divides {heads}."
         )
+    _untie(model)
     model._mesh_manager = TransformersDeviceMesh(mesh, mesh.experts)
     layers, *_ = model._resolve_parallel_plans(DistributedConfig(tp_size=tp.size(), tp_plan=plan))
     apply_tensor_parallelism(model, tp, layers)
-    model.tie_weights()  # splitting gave each of two tied layers a weight of its own
+    model.tie_weights()
+
+
+def _untie(model: Any) -> None:
+    """transformers splits a model before it ties its weights, and expects to find it so."""
+    first_names = dict(model.named_parameters())
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name not in first_names:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, Parameter(weight, weight.requires_grad))

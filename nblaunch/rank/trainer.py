@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -85,7 +84,7 @@ def _inverse_sqrt(s: Schedule) -> Named:
     if s.floor or not s.warmup:
         raise LaunchError(
             "Trainer's inverse-sqrt schedule needs a --warmup and takes no --min-lr. Launch it so, "
-            "or give Trainer optimizers=(optimizer, cfg.scheduler(optimizer))."
+            "or use cfg.scheduler() in a loop of your own."
         )
     return "inverse_sqrt", {}
 
@@ -147,8 +146,8 @@ def _checkpoint(settings: Settings, folder: Path) -> Path | None:
         if _is_whole(state)
     }
     run = run_folder()
-    if not settings.resume and run and os.path.exists(run.manifest_file):
-        began = run.manifest().created
+    if not settings.resume and run and run.manifest_file.exists():
+        began = run.manifest_file.stat().st_mtime
         if any(time < began for time in saved.values()):
             settings.note(
                 f"{folder} has checkpoints of an earlier job, which Trainer may overwrite. "

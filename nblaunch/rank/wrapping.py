@@ -28,8 +28,8 @@ def wrap(settings: Settings, model: Any, tp_plan: Any, keywords: dict[str, Any])
     if settings.precision != "fp16":  # which needs loss scaling, and so is the loop's to apply
         settings.use("precision")
     settings.use("strategy", "tp")
-    if settings.tp == 1 and settings.strategy != "fsdp":
-        return _replicate(settings, model.to(device), device, keywords)
+    if settings.dp == settings.world_size and settings.strategy != "fsdp":
+        return _replicate(model.to(device), device, keywords)
 
     mesh = device_mesh(settings)
     whole = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
@@ -41,7 +41,7 @@ def wrap(settings: Settings, model: Any, tp_plan: Any, keywords: dict[str, Any])
     if settings.strategy == "fsdp":
         _shard(model, mesh["dp"], keywords)
     elif settings.dp > 1:
-        # DDP cannot hold split weights. FSDP2 over (dp, 1) replicates them in the same way.
+        # DDP fails on split weights and in a pipeline. FSDP2 over (dp, 1) replicates as it does.
         _shard(model, mesh["dp", "cp"], keywords)
     else:
         model.to(device)
@@ -87,15 +87,11 @@ def _widen(tensor: Any) -> Any:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
-def _replicate(settings: Settings, model: Any, device: Any, keywords: dict[str, Any]) -> Any:
-    lone_stage = settings.pp > 1 and settings.dp == 1
-    if lone_stage or not any(p.requires_grad for p in model.parameters()):
-        return model
-    defaults = {
-        "device_ids": None if device.type == "cpu" else [device],
-        "process_group": device_mesh(settings).get_group("dp") if settings.pp > 1 else None,
-    }
-    return nn.parallel.DistributedDataParallel(model, **{**defaults, **keywords})
+def _replicate(model: Any, device: Any, keywords: dict[str, Any]) -> Any:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return model  # DDP refuses a frozen model, which has nothing to keep in step
+    device_ids = None if device.type == "cpu" else [device]
+    return nn.parallel.DistributedDataParallel(model, **{"device_ids": device_ids, **keywords})
 
 
 def _start_alike(model: Any, mesh: Any, device: Any) -> None:
