@@ -79,7 +79,8 @@ def kernel_memory(placement: Placement) -> Iterator[Problem]:
         if gpu.held_bytes:
             yield warning(
                 f"This kernel holds {gpu.held_bytes / _GIB:.1f} GiB of GPU {gpu.index}, which the "
-                "job cannot use. Delete its tensors and call torch.cuda.empty_cache(), or restart it.",
+                "job cannot use. Delete its tensors and call torch.cuda.empty_cache(), or "
+                "restart it.",
                 "devices",
             )
 

@@ -17,7 +17,8 @@ from pathlib import Path
 _ASK_TORCH = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-print(json.dumps([[c.name, c.total_memory, bool(torch.version.hip) or c.major >= 8] for c in cards]))
+rocm = bool(torch.version.hip)
+print(json.dumps([[c.name, c.total_memory, rocm or c.major >= 8] for c in cards]))
 """
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 

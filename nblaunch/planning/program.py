@@ -32,11 +32,10 @@ class Program:
             if not self._command.installation.has(entry):
                 message = f"{self._command.installation.python} has no module {entry}."
                 yield error(f"{message} Install it, or set --cwd to the folder that holds it.")
-        elif not os.path.exists(path := os.path.join(self._cwd, entry)):
-            if not (
-                engine.on("no_python") and shutil.which(entry, path=engine.environ.get("PATH"))
-            ):
-                yield error(f"There is no file {path}. Check the name, or set --cwd.")
+            return
+        on_path = engine.on("no_python") and shutil.which(entry, path=engine.environ.get("PATH"))
+        if not on_path and not os.path.exists(path := os.path.join(self._cwd, entry)):
+            yield error(f"There is no file {path}. Check the name, or set --cwd.")
 
     @property
     def reads_config(self) -> bool:

@@ -57,6 +57,9 @@ def attach() -> None:
     sys.addaudithook(_notice_event_files())
     if attempt:
         _after_import("torch.distributed.rendezvous", lambda module: _own_keys(module, attempt))
+        from nblaunch.planning.checkpoints import resume_words
+
+        sys.argv += resume_words(env.get(variables.TRAINER_OUTPUT))
     if json.loads(env.get(variables.CONFIG, "{}")).get("debug_rank") == rank:
         from nblaunch.rank.debugging import wait_for_debugger
 
