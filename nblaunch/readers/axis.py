@@ -28,12 +28,13 @@ class _Counter:
     epoch: float | None = None
     offsets: dict[float, int] = field(default_factory=dict)  # by epoch, for a run that resumes
     restarted: bool = False
+    is_bar: bool = False  # which shows one count again when its epoch is relabelled
 
     def step(self, count: int, of: int | None, epoch: float | None, trusts_order: bool) -> int:
         if self.count is not None:
             later = epoch is not None and self.epoch is not None and epoch > self.epoch
             fell = count < self.count and trusts_order and not self.restarted
-            if fell or (later and count <= self.count and count + self.count):
+            if fell or (later and count <= self.count - self.is_bar):
                 self.offset += self.of or self.count + (count == 0)
             elif epoch in self.offsets and (self.restarted or not trusts_order):
                 self.offset = self.offsets[epoch]
@@ -45,11 +46,11 @@ class _Counter:
         return self.offset + count
 
     def total(self, epochs: int | None) -> int | None:
-        if not (self.offset and self.of):
-            return None if self.offset else self.of
-        if epochs is None or self.epoch is None:
-            return None
-        return self.offset + self.of * (epochs - int(self.epoch) + 1)
+        """The steps of the whole run, which a count within an epoch gives only with `epochs`."""
+        last = (epochs or 0) if self.offset else 1
+        if self.of and epochs and self.epoch is not None and 0 <= self.epoch <= last:
+            return self.offset + self.of * (epochs - int(self.epoch) + 1)
+        return None if self.offset else self.of
 
 
 class Axis:
@@ -62,10 +63,11 @@ class Axis:
         self._points: list[Point] = []
         self._counters: dict[tuple[str, str], _Counter] = {}  # one for each format of line
         self._trained = False  # some line or bar has given values of the training
-        self._lines_count = False  # lines name their steps, so a plain bar adds nothing
+        self._lines_count = False  # lines give the loss with its step, so a plain bar adds nothing
+        self._latest = Point(0, {})  # of those that came with a step of their own
         self._placed: dict[str, int] = {}  # the last step of each name that came without one
         self._bar: Bar | None = None  # the training's bar, as last drawn
-        self._bar_counter = _Counter()
+        self._bar_counter = _Counter(is_bar=True)
         self._bar_proven = False
         self._outer_bars: set[tuple[str, int | None]] = set()
         self._shown: dict[str, str] = {}
@@ -92,7 +94,8 @@ class Axis:
         return self._bar is not None and self._bar.name == bar.name
 
     def line(self, reading: Reading) -> None:
-        if self._waiting and self._bar and self._bar.count == self._bar.of and not self._bar_proven:
+        again = self._waiting and self._waiting.values.keys() == reading.values.keys()
+        if again and self._bar and self._bar.count == self._bar.of and not self._bar_proven:
             self._bar, self.step, self.total = None, None, None  # it ended before the training
         self._place_waiting()
         if "train_step_timing_in_s" in reading.values:  # NeMo repeats old values as a bar does
@@ -117,7 +120,8 @@ class Axis:
         elif self.follows(bar) or self._takes_over(bar, has_values, nested):
             self._advance(bar, reading, has_values)
         elif has_values and self.step is not None:
-            self._emit(self.step, self._fresh(reading.values, every=True), exact=False)
+            reading.values = self._fresh(reading.values, every=True)  # an outer bar's, of epochs
+            self._place(reading)
 
     def _counts_batches(self, reading: Reading) -> bool:
         """Whether an evaluation's line counts its own batches, not the training's steps."""
@@ -135,11 +139,15 @@ class Axis:
         epoch = reading.values.get("epoch")
         if reading.is_global:
             counter.count = None
-        self.step = counter.step(count, reading.of, epoch, not self._merged)
-        if reading.of:
-            self.total = counter.total(reading.epochs)
-        self._lines_count = self._trained = True
-        self._emit(self.step, reading.values, exact=not counter.offset and bool(reading.counter))
+        step = counter.step(count, reading.of, epoch, not self._merged)
+        self._lines_count |= "loss" in reading.values
+        self._trained = True
+        if not self.has_bar and ("loss" in reading.values or not self._lines_count):
+            self.step = step
+            if reading.of:  # on a line, "epoch 1/3 step 5/900" may well count through all epochs
+                self.total = counter.total(reading.epochs if counter.offset else None)
+        self._latest = Point(step, reading.values)
+        self._emit(step, reading.values, exact=not counter.offset and bool(reading.counter))
 
     def _takes_over(self, bar: Bar, has_values: bool, nested: bool) -> bool:
         """Make this the training's bar, if it has the better claim."""
@@ -150,10 +158,11 @@ class Axis:
             wins = bar.name not in self._outer_bars and (has_values or (announced and is_over))
         else:
             wins = has_values or (is_over and not (nested and old))
-        if wins:
+        renamed = old and self._bar_proven and old.of == bar.of and 0 < old.count <= bar.count
+        if wins and not renamed:
             if old and old.count != old.of and len(self._outer_bars) < _REMEMBERED:
                 self._outer_bars.add(old.name)
-            self._bar_counter = _Counter((self.step or 0) if self._bar_proven else 0)
+            self._bar_counter = _Counter((self.step or 0) if self._bar_proven else 0, is_bar=True)
         return wins
 
     def _advance(self, bar: Bar, reading: Reading, has_values: bool) -> None:
@@ -162,9 +171,13 @@ class Axis:
         self.total = counter.total(reading.epochs)
         self._bar = bar
         self._place_waiting()
-        if has_values and (bar.count or not counter.offset):  # at 0 it shows the last epoch's
+        if has_values:
             self._bar_proven = self._trained = True
-            self._emit(self.step, self._fresh(reading.values), exact=False)
+            values = self._fresh(reading.values)
+            if counter.offset and not bar.count:  # only the last epoch's results can be news
+                values = {name: value for name, value in values.items() if _lasts(name)}
+            self._latest = Point(self.step, reading.values)
+            self._emit(self.step, values, exact=False)
 
     def _fresh(self, values: dict[str, float], every: bool = False) -> dict[str, float]:
         """Without the results of an evaluation or an epoch that are merely shown again."""
@@ -172,7 +185,7 @@ class Axis:
             self._shown.clear()
         fresh = {}
         for name, value in values.items():
-            lasts = every or names.is_evaluation(name) or name.endswith("_epoch")
+            lasts = every or _lasts(name)
             if not lasts or self._shown.get(name) != repr(value):
                 fresh[name] = value
             if lasts:
@@ -201,8 +214,16 @@ class Axis:
         self._trained |= not evaluation
         if not (self._bar or self._lines_count):
             self.step = step
-        self._emit(step, reading.values, exact=False)
+        taken = self._latest.values.keys() if step == self._latest.step else ()
+        values = {name: value for name, value in reading.values.items() if name not in taken}
+        if epoch is not None and "loss" in taken and "loss" in own:  # the epoch's mean
+            values["loss_epoch"] = reading.values["loss"]
+        self._emit(step, values, exact=False)
 
     def _emit(self, step: int, values: dict[str, float], exact: bool) -> None:
         if values:
             self._points.append(Point(step, values, exact))
+
+
+def _lasts(name: str) -> bool:
+    return names.is_evaluation(name) or name.endswith("_epoch")

@@ -33,7 +33,7 @@ _FORMS = tuple(
         ),
     )
 )
-_STEPS = re.compile(r" ?(?:s/ ?)?(?:it|iter|iteration|step|batch|batche|ba|update|epoch)s?(?:/s)?")
+_STEPS = re.compile(r" ?(?:s/ ?)?[kM]?(?:it|iter|iteration|step|batche?|update|epoch)s?(?:/s)?")
 _CHORES = re.compile(
     rf"(?i)\b(?:{EVALUATION}\b|evaluat|sanity|predict|infer|(?:down|up)?load|fetch|map\b|filter"
     r"|tokeniz|generat|extract|sav(?:e|ing)\b|writ|pre-?process|convert|resolv|scan|cach|pack"
@@ -61,7 +61,8 @@ def find_bar(line: str) -> Bar | None:
     for hint, form in _FORMS:
         if hint in line and (match := form.search(line, 0, LONGEST)):
             description, unit = line[: match.start()], match.groupdict().get("unit") or "it"
-            is_chore = not _STEPS.fullmatch(unit) or _is_chore(description)
+            counts_steps = _STEPS.fullmatch(unit) or "loss" in line[: match.end()].lower()
+            is_chore = not counts_steps or _is_chore(description)
             count, of = _number(match["count"]) or 0, _number(match["of"])
             return Bar(description, count, of, match["postfix"], is_chore, match.end())
     return None

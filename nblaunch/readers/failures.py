@@ -51,12 +51,15 @@ class _Order(enum.IntEnum):
     CRASH = enum.auto()  # a rank may crash on the way out after another has failed
     EXIT = enum.auto()
     HINT = enum.auto()  # an error in the log of a rank that is not known to have failed
+    VAGUE = enum.auto()  # an exit code that may as well be a reaction
     WAIT = enum.auto()
+    TERMINATED = enum.auto()  # SIGTERM is what a launcher sends to the survivors
     ECHO = enum.auto()
     LAUNCHER = enum.auto()  # it fails whenever a rank does
     NOISE = enum.auto()
 
 
+_BY_SIGNAL: dict[int, _Order] = {signal.SIGKILL: _Order.KILLED, signal.SIGTERM: _Order.TERMINATED}
 _BY_ROLE = {"wait": _Order.WAIT, "echo": _Order.ECHO, "noise": _Order.NOISE}
 
 
@@ -148,7 +151,7 @@ def _with_exits(ranks: list[Report], ended: list[Exit], launchers: list[Report])
                 report,
                 text=report.text if end.traceback in report.text else end.traceback,
                 exit_code=end.code,
-                culled=report.culled or end.stopped or (end.code == -15 and end is not ended[0]),
+                culled=report.culled or end.stopped,
             )
         )
     return failed + rest
@@ -186,13 +189,15 @@ def _rank_suspect(report: Report, some_failed: bool) -> _Suspect | None:
         named = crash.kind.slug not in ("segfault", "signal")
         return _suspect(_Order.ERROR if named else _Order.CRASH, crash, report)
     printed = symptoms.printed(lines)
-    if not code or (report.culled and not printed):
+    if not code:
         unsure = some_failed or report.culled or report.exit_code == 0
         return printed and _suspect(_Order.HINT if unsure else _Order.ERROR, printed, report)
     if printed and _explains(printed, code):
         return _suspect(_Order.ERROR, printed, report)
-    order = {-signal.SIGKILL: _Order.KILLED}.get(code, _Order.CRASH if code < 0 else _Order.EXIT)
-    return _Suspect(_Order.HINT if report.culled else order, _ending(report, code), report)
+    order = _BY_SIGNAL.get(-code, _Order.CRASH if code < 0 else _Order.EXIT)
+    if report.culled or (printed and code == 1):
+        order = _Order.VAGUE
+    return _Suspect(order, _ending(report, code), report)
 
 
 def _suspect(order: _Order, symptom: Symptom, report: Report) -> _Suspect:

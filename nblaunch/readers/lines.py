@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nblaunch.readers import names
-from nblaunch.readers.pairs import Pair, pairs
+from nblaunch.readers.pairs import DOUBTFUL, Pair, pairs
 
 _BARE = 9  # as a counter, "[5/100]" yields to any that has a name
 _LARGEST_STEP = 10**15
@@ -19,22 +19,24 @@ _REWRITES = tuple(
         ("|Loss", r"^(\d+)\|(\d+)\|", r"epoch \1 global_step \2 "),  # torchtune
         ("Train: ", r"Train: (\d+) \[", r"Train epoch \1 ["),  # timm
         ("] loss", r"^\[(\d+), +(\d+)\] ", r"epoch \1 step \2 "),  # PyTorch's tutorials
+        ("after ", r"after (\d+) (step|iteration|batch|epoch)e?s", r"after \2 \1"),
         ("tps: ", r"loss: {1,3}-1\.0000 ", ""),  # torchtitan, on a stage that holds no loss
         ("'train_runtime'", r"'train_loss'", "'train_loss_mean'"),  # Trainer, of the whole run
     )
 )
 # A line that has one of these before its first value only talks about metrics.
 _TALK = re.compile(
-    r"(?i:\b(?:sav(?:ing|ed)|load(?:ing|ed)|resum(?:ing|ed)|restor(?:ing|ed)|overriding|new best"
-    r"|early stop\w*|improved|expected|setting|config(?:uration)?\W|arguments|args\W|hparams"
-    r"|hyperparameters))|(?:Error|Exception|Warning): |RunningAvgSamplesPerSec"
-    r"|^\++ \S|\s--[a-z]|^\s\s+\""
+    r"(?i:\b(?:sav(?:ing|ed)|load(?:ing|ed) (?!time|$)|resum(?:ing|ed)|restor(?:ing|ed)|starting"
+    r"|checkpoint |overriding|new best|early stop|improved|expected|setting|hyperparameters"
+    r"|config(?:uration)?\W|arguments|args\W|hparams))"
+    r"|(?:Error|Exception|Warning): |RunningAvgSamplesPerSec"
+    r"|^wandb: |^Best |^\++ \S|\s--[a-z]|^\s\s+\""
 )
 _CODE = re.compile(r"\s*(?:[\w.]{1,80} = )?[A-Za-z_][\w.]{0,80}\(\w+[=,]|\s\s+[\w.]{1,80} += ")
 _MEAN = re.compile(r"[-+.\de]{1,30}\)")
 _PREFIX = re.compile(r"(?:\[(?:default|rank)\d{1,9}\]:){1,2}")
 _SETTINGS = re.compile(
-    r"(?:train_|per_device_\w+_)?batch_size|seed|(?:num_|n_|num_train_|max_)?epochs|gamma"
+    r"(?:train_|per_device_\w+_)?batch_?size|seed|(?:num_|n_|num_train_|max_)?epochs|gamma"
     r"|(?:max|warmup|total)_(?:steps|iters)|weight_decay|num_workers|step_size"
 )
 _NO_METRICS = re.compile(r"(?:\w+_)?(?:rank|pid)|cuda|gpu|device|node|worker|world_size|v_num|eta")
@@ -104,7 +106,8 @@ def _read(line: str) -> tuple[Reading, int, bool]:
     found = {name: value for name, value in found.items() if not _is_ignored(name)}
     reading.values = dict(zip(names.renamed(tuple(found)), found.values(), strict=True))
     _count(reading, counters)
-    return reading, start, _are_metrics(tuple(reading.values), reading.count is not None, explicit)
+    counted = reading.count is not None and any(rank != DOUBTFUL for rank, _ in counters)
+    return reading, start, _are_metrics(tuple(reading.values), counted, explicit)
 
 
 def _count(reading: Reading, counters: list[tuple[int, Pair]]) -> None:

@@ -25,6 +25,7 @@ _ROWS = tuple(
     )
 )
 USUAL = tuple(dict.fromkeys(usual for usual, _ in _ROWS))
+_BEST = {name: [row[0] for row in _ROWS].index(name) for name in USUAL}
 _IS_EVALUATION = re.compile(rf"{EVALUATION}_")
 
 
@@ -43,7 +44,8 @@ def usual(name: str) -> tuple[int, str] | None:
 @functools.lru_cache(maxsize=4096)
 def identity(name: str) -> str:
     """What is the same for one metric by any route: `train/acc` in TensorBoard, `acc` in text."""
-    return claim[1] if (claim := usual(name)) else plain(name).removeprefix("train_")
+    claim = usual(name)
+    return claim[1] if claim and claim[0] == _BEST[claim[1]] else plain(name).removeprefix("train_")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,11 +55,11 @@ def is_evaluation(name: str) -> bool:
 
 def evaluated(name: str) -> str:
     """The name of a value that was measured in an evaluation."""
-    known = identity(name)
-    if known == "loss":
-        return "eval_loss"
-    keeps = known in USUAL or is_evaluation(name) or plain(name).startswith(("train", "best"))
-    return name if keeps else f"eval_{name}"
+    if plain(name).startswith(("train", "best")) or is_evaluation(name):
+        return name
+    if claim := usual(name):
+        return "eval_loss" if claim[1] == "loss" else name
+    return f"eval_{name}"
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nblaunch.readers import bars
 from nblaunch.readers.axis import Axis, Point
@@ -11,12 +12,12 @@ from nblaunch.readers.lines import read_bar_text, read_line
 from nblaunch.readers.terminal import ESCAPE
 
 LONGEST = 1 << 16  # bytes of a line that are read
+_WRAPPED = " " * 20  # Rich wraps a bar's metrics within their column
 # A line that has none of these is never decoded, which makes ordinary output nearly free.
 _HINTS = (b"loss", b"step", b"iter", b"epoch", b"batch", b"update", b"it/s", b"s/it", b'file "')
-_HINTS += ("━".encode(),)
+_HINTS += ("━".encode(), _WRAPPED.encode())
 _FRAME = re.compile(r'  File "[^"]{1,999}", line \d')
 _SOURCE = re.compile(r"(?:\[\w{1,20}\]:)*    ")
-_WRAPPED = " " * 20  # Rich wraps a bar's metrics within their column
 _UP = "\x1b[A"  # tqdm moves back up after it draws a nested bar
 
 
@@ -63,13 +64,14 @@ class OutputReader:
         elif start == self._source_at and _SOURCE.match(line):
             return
         elif start == self._wrapped_at and self._last_bar and line.startswith(_WRAPPED):
-            self._wrapped_at = after
-            self._bar(self._last_bar, line, nested=False)
+            postfix = f"{self._last_bar.postfix.rstrip()} {line.strip()}"[: bars.LONGEST // 4]
+            self._last_bar, self._wrapped_at = replace(self._last_bar, postfix=postfix), after
+            self._bar(self._last_bar, nested=False)
         else:
             if bar := bars.find_bar(line):
                 self._last_bar, self._wrapped_at = bar, after if "━" in line else -1
                 if not self._peeked:
-                    self._bar(bar, bar.postfix, nested=_UP in raw.rpartition("]")[2])
+                    self._bar(bar, nested=_UP in raw.rpartition("]")[2])
                 line = line[bar.end :]
             if line and (reading := read_line(line, self._patterns)):
                 self.axis.line(reading)
@@ -79,11 +81,12 @@ class OutputReader:
         line = _visible(self._unfinished.decode(errors="replace"))
         bar = bars.find_bar(line)
         if bar and "━" not in line and "/step" not in line and self.axis.follows(bar):
-            self._bar(bar, bar.postfix, nested=False)
+            self._bar(bar, nested=False)
             self._peeked = True
 
-    def _bar(self, bar: bars.Bar, postfix: str, nested: bool) -> None:
-        self.axis.bar(bar, read_bar_text(f"{bar.description} | {postfix}", self._patterns), nested)
+    def _bar(self, bar: bars.Bar, nested: bool) -> None:
+        reading = read_bar_text(f"{bar.description} | {bar.postfix}", self._patterns)
+        self.axis.bar(bar, reading, nested)
 
 
 def _visible(raw: str) -> str:

@@ -35,10 +35,12 @@ _COUNTERS = tuple(
     re.compile(pattern)
     for pattern in (
         r"(?:\w+_)?(?:global_step|optimizer_step|num_updates)(?:_max_steps)?",
-        r"(?:train_|training_|trainer_|_)?(?:step|iter|iteration|itr|iter_num|step_num)",
+        r"(?:train_|training_|trainer_|_)?step(?:_num)?",
+        r"(?:train_|training_)?(?:iter|iteration|itr|iter_num)",
         r"steps|iters|iterations|it|updates?|(?:mini_?)?batch(?:_idx)?",
     )
 )
+DOUBTFUL = 3  # "steps=100" and "batch 32" are as likely to be settings
 _NO_COUNTER = ("per", "micro", "max", "total", "warmup", "skipped", "nan", "every", "global")
 
 

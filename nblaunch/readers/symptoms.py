@@ -9,6 +9,7 @@ from nblaunch.readers.kinds import KINDS, Kind, classify
 from nblaunch.readers.tracebacks import chains, frames, threads, users_frame
 
 RECENT = 30  # lines; a process that went on for longer after an error had handled it
+_MESSAGE_LINES = 8
 _FATAL = "Fatal Python error: "
 _ROLES = ("cause", "wait", "echo", "noise")
 
@@ -34,7 +35,7 @@ def printed(lines: Sequence[str], merged: bool = False) -> Symptom | None:
     """The error that some output ends with. Of several ranks' merged output, the first cause."""
     found = chains(lines)
     if not merged:
-        found = [chain for chain in found[-1:] if chain.end > len(lines) - RECENT]
+        found = [c for c in found[-1:] if c.end - c.messages[-1].count("\n") > len(lines) - RECENT]
     symptoms = [_exception(c.messages, "\n".join(lines[c.start : c.end])) for c in found]
     if merged or not found:
         inside = {number for chain in found for number in range(chain.start, chain.end)}
@@ -64,23 +65,29 @@ def crashed(lines: Sequence[str]) -> Symptom | None:
 
 
 def _exception(messages: list[str], traceback: str) -> Symptom:
-    known = [(kind, message) for message in messages if (kind := classify(message))]
-    causes = [pair for pair in known if pair[0].role == "cause"]
-    plain = [message for message in messages if not classify(message)]
-    if causes:
-        kind, message = min(causes, key=lambda pair: list(KINDS).index(pair[0].slug))
-    elif plain and plain[0] is messages[0]:
-        kind, message = KINDS["exception"], plain[-1]
-    else:
-        kind, message = known[0]
-        if kind.role == "noise":  # a warning that merely followed the message
-            kind = KINDS["exception"]
-    if kind.slug == "exception":
-        message = message.partition("\nOriginal Traceback")[0]
+    """The most telling of a chain of exceptions, the latest of equals.
+
+    An echo that is raised while handling an error leaves that error the cause, and an error that
+    is raised while handling an echo is an echo too.
+    """
+    chain = [(_kind_of(message), message) for message in messages]
+    order = list(KINDS.values())
+    causes = [link for link in reversed(chain) if link[0].role == "cause"]
+    kind, message = min(causes, key=lambda link: order.index(link[0]), default=chain[0])
+    if kind.slug == "exception" and chain[0][0].role != "cause":
+        kind, message = chain[0]
     # The frames that led to this message, not to a later one of the chain.
     before = traceback.rpartition("\n" + message.partition("\n")[0])[0] or traceback
     frame = users_frame(frames(before)[::-1]) or users_frame(frames(traceback)[::-1])
-    return Symptom(kind, message.strip(), traceback.strip("\n"), str(frame or ""))
+    message = "\n".join(message.strip().split("\n")[:_MESSAGE_LINES])
+    return Symptom(kind, message, traceback.strip("\n"), str(frame or ""))
+
+
+def _kind_of(message: str) -> Kind:
+    kind = classify(message)
+    if kind and kind.role != "cause":  # its later lines may be another process's
+        kind = classify(message.partition("\n")[0])
+    return kind or KINDS["exception"]
 
 
 def _remarks(lines: Sequence[str]) -> list[Symptom]:

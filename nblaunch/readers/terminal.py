@@ -97,7 +97,7 @@ class Terminal:
                 self._column = max(0, self._column - 1)
             elif escape := ESCAPE.match(text, control.start()):
                 position = escape.end()
-                self._obey(escape[2], escape[1])
+                self._obey(escape[2] or "", escape[1] or "")
         self._print(text[position:])
         self._settle()
 
@@ -159,7 +159,7 @@ class Terminal:
                 row.write(row.length, text, style)
         return self._open[number]
 
-    def _obey(self, command: str | None, argument: str) -> None:
+    def _obey(self, command: str, argument: str) -> None:
         if command == "m":
             self._style = _restyled(self._style, argument)
             return
@@ -176,7 +176,7 @@ class Terminal:
                 self._lines[below - self._dropped] = ""
         column = self._column
         columns = {"C": column + count, "D": column - count, "G": count - 1, "E": 0, "F": 0}
-        self._column = max(0, columns.get(command or "", column))
+        self._column = max(0, columns.get(command, column))
 
     def _settle(self) -> None:
         """Close the rows that the cursor can no longer reach, and drop the oldest."""

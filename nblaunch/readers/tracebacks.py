@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-_MESSAGE_LINES = 12  # text alone does not show where a message of several lines ends
+_MESSAGE_LINES = 30  # text alone does not show where a message of several lines ends
 _START = "Traceback (most recent call last):"
 _LINKS = ("During handling of the above exception", "The above exception was the direct cause")
 _EXCEPTION = re.compile(r"[\w.]{0,200}(?:Error|Exception|Interrupt)(?:: |:?$)")
+_LOGGED = re.compile(r"\[?[WEI]\d{3,4} \d\d:|\[?\d{4}-\d\d-\d\d |Exception ignored")
 _FRAME = re.compile(r'[ |]{0,40}File "([^"]{1,4096})", line (\d{1,9}),?(?: in (.*))?')
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x|Stack \(most recent call first)", re.M)
 _NOT_THE_USERS = re.compile(
@@ -66,13 +67,15 @@ def chains(lines: Sequence[str]) -> list[Chain]:
         if in_frames and not starts and line[:1].strip():
             found[-1].messages.append(line)
             in_frames, room = False, _MESSAGE_LINES
-        elif room:
+        elif room and not _LOGGED.match(line):
             found[-1].messages[-1] += "\n" + line
             room -= 1
         elif not in_frames:
+            room = 0
             continue
         found[-1].end = number + 1
-    return [chain for chain in found if chain.messages]
+    ignored = {n + 1 for n, line in enumerate(lines) if line.startswith("Exception ignored")}
+    return [chain for chain in found if chain.messages and chain.start not in ignored]
 
 
 def frames(text: str) -> list[Frame]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
 
 from nblaunch.readers.axis import Point
+from nblaunch.readers.names import identity
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import Mark, Series, Summary
 from nblaunch.supervisor.curves import MOST_POINTS, thin
-from nblaunch.supervisor.routes import Metric, Metrics
+from nblaunch.supervisor.routes import MOST_NAMES, Metric, Metrics
 from nblaunch.supervisor.sources import Route, Source, Sources
 
 POINT_BUDGET = 3600  # in one summary, whose JSON is then about 100 KB
@@ -31,7 +33,7 @@ class Digest:
         self._metrics = Metrics(bounded=True)
         self._first_steps: dict[tuple[int, int], dict[Route, int]] = {}  # by launch and attempt
         self._paces = {route: _Pace() for route in Route}
-        self._series: dict[bool, tuple[Series, ...]] = {}  # kept until something new is read
+        self._charts: dict[bool, tuple[tuple[Series, ...], int]] = {}  # until something is new
 
     def advance(self, seconds: float) -> bool:
         """Read what is new, for about this long at most. True if that was all of it."""
@@ -45,13 +47,18 @@ class Digest:
             self._add(source, points)
 
     def summary(self, complete: bool = False) -> Summary:
-        if complete not in self._series:
-            self._series[complete] = tuple(_thinned(self._metrics.merged(complete)))
+        if complete not in self._charts:
+            metrics = self._metrics.merged(complete)
+            charted = dict(itertools.islice(metrics.items(), MOST_NAMES))
+            others = self._metrics.uncharted.difference(map(identity, metrics))
+            more = len(others) + len(metrics) - len(charted)
+            self._charts[complete] = tuple(_thinned(charted)), more
+        series, more_names = self._charts[complete]
         leader = self._leader(*_PROGRESS)
         step, total = self._progress(leader) if leader else (None, self.total)
         return Summary(
-            series=self._series[complete],
-            more_names=len(self._metrics.uncharted),
+            series=series,
+            more_names=more_names,
             step=step,
             total=total,
             rate=self._paces[leader.route].rate if leader else None,
@@ -61,7 +68,7 @@ class Digest:
 
     def _add(self, source: Source, points: list[Point]) -> None:
         if points:
-            self._series.clear()
+            self._charts.clear()
             self._metrics.add(source, points)
             first = self._first_steps.setdefault((source.launch, source.attempt), {})
             first.setdefault(source.route, points[0].step)

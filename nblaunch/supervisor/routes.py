@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from nblaunch.readers.axis import Point
-from nblaunch.readers.names import USUAL, identity
+from nblaunch.readers.names import USUAL, identity, usual
 from nblaunch.supervisor.curves import Curve
 from nblaunch.supervisor.sources import Route, Source
 
-MOST_NAMES = 48  # that are charted, beside the usual five
+MOST_NAMES = 48  # that are charted
 _MOST_COUNTED = 100_000
 
 
@@ -26,7 +26,7 @@ class Metrics:
         self.uncharted: set[str] = set()
         self._bounded = bounded
         self._curves: dict[tuple[int, Route], dict[str, Curve]] = {}  # by launch and route
-        self._charted: set[str] = set()
+        self._charted: dict[Route, set[str]] = {route: set() for route in Route}
 
     def add(self, source: Source, points: Iterable[Point]) -> None:
         curves = self._curves.setdefault((source.launch, source.route), {})
@@ -67,16 +67,13 @@ class Metrics:
         return {name: result[name] for name in sorted(result, key=_precedence)}
 
     def _admit(self, curves: dict[str, Curve], name: str, route: Route) -> Curve | None:
-        if name in self.uncharted:
+        charted = self._charted[route]
+        is_full = len(charted) >= MOST_NAMES * (2 if identity(name) in USUAL else 1)
+        if self._bounded and is_full and name not in charted:
+            if len(self.uncharted) < _MOST_COUNTED:
+                self.uncharted.add(identity(name))
             return None
-        key = identity(name)
-        if self._bounded and name not in USUAL and key not in self._charted:
-            # Output can be full of names by accident, so it cannot take every place.
-            if len(self._charted) >= (MOST_NAMES if route is Route.LOG else MOST_NAMES * 2 // 3):
-                if len(self.uncharted) < _MOST_COUNTED:
-                    self.uncharted.add(name)
-                return None
-            self._charted.add(key)
+        charted.add(name)
         return curves.setdefault(name, Curve(self._bounded))
 
     def _of_launch(self, launch: int, complete: bool) -> dict[str, Metric]:
@@ -121,5 +118,5 @@ def _is_copy(own: Mapping[int, float], more: Mapping[int, float]) -> bool:
 
 
 def _precedence(name: str) -> int:
-    key = identity(name)
-    return 2 * USUAL.index(key) + (name != key) if key in USUAL else 2 * len(USUAL)
+    claim = usual(name)
+    return 2 * USUAL.index(claim[1]) + (name != claim[1]) if claim else 2 * len(USUAL)
