@@ -9,11 +9,10 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nblaunch.engines.launchers import recognise
 from nblaunch.errors import OptionError
 from nblaunch.spec.spec import Target
 
-_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
-_LAUNCHER_MODULES = re.compile(r"torch\.distributed\.(run|launch)|accelerate\.commands\..*")
 _PYTHON = re.compile(r"python[\d.]*")
 _SHEBANG = re.compile(rb"(\xef\xbb\xbf)?#!.*\b(ba|z|da)?sh\b")
 
@@ -44,9 +43,7 @@ def read_target(words: Sequence[str], cwd: str) -> tuple[Target, dict[str, str]]
         raise OptionError("Name what to launch: a script, -m module, or a torchrun command.")
     first, args = os.path.expanduser(rest[0]), tuple(rest[1:])
     program = os.path.basename(first)
-    if program in _LAUNCHERS or (
-        _PYTHON.fullmatch(program) and any(map(_LAUNCHER_MODULES.fullmatch, args[:4]))
-    ):
+    if recognise(rest) or program == "accelerate":  # the plan refuses its other subcommands
         return Target(form="command", entry=first, args=args), env
     if _PYTHON.fullmatch(program):
         raise OptionError(

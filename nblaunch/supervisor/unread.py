@@ -16,18 +16,17 @@ _DERIVED = {
     "tokens": ("steps",),
     "seq_len": ("tokens",),
 }
-_BY_ACCELERATE = ("precision", "grad_accum", "strategy")
 
 
 def unread(spec: Spec, plan: Plan, read: Set[str]) -> list[str]:
     """The flags that have had no effect, given the names that the ranks have read."""
     options = spec.options
-    used = {*read, *(_BY_ACCELERATE if plan.engine == "accelerate" else ())}
+    used = {*read, *plan.carried}
     if "batch_size" in used and (plan.grad_accum == 1 or "grad_accum" in used):
         used.add("global_batch_size")
     if options.tokens and "steps" in used:
         used.add("seq_len")
-    rewritten = plan.dialect is not None or spec.target.form in ("command", "shell")
+    rewritten = spec.target.form == "shell"
     flags = [
         OPTIONS[name].flag
         for name, value in ({} if rewritten else options.numbers()).items()
