@@ -7,15 +7,16 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from nblaunch.client import listing
 from nblaunch.client.job import Job
 from nblaunch.errors import LaunchError, OptionError
 from nblaunch.planning import machine
 from nblaunch.planning.planner import make_plan
+from nblaunch.shipping.contents import Past
 from nblaunch.spec.masking import masked_plan, masked_spec, secrets_of
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
@@ -29,13 +30,17 @@ from nblaunch.store.records import Manifest
 from nblaunch.supervisor.order import Order
 from nblaunch.supervisor.start import start
 
-Ship = Callable[[Path], None]  # writes the notebook's code into a new folder
-
 _RESERVE = 1 << 16
+
+
+class Ship(Protocol):
+    def __call__(self, folder: Path, /, *, past: Past = ...) -> None:
+        """Write the notebook's code into a new folder."""
 
 
 class Draft:
     notice = ""  # a sentence for the panel to show
+    grouped = False  # whether it sees to `--group` itself
 
     def __init__(self, spec: Spec, ship: Ship | None = None, lineage: str = "") -> None:
         """Jobs of one `lineage` are runs of the same cell. By default the same code makes one."""
@@ -47,9 +52,11 @@ class Draft:
         return self._machine(self.spec.options).gpus
 
     def plan(self, options: Options) -> Plan:
-        return self._plan(self._spec(options), new_run())
+        return self._for(options)._plan(self._spec(options), new_run())
 
     def launch(self, options: Options, takes_cores: bool = False) -> Job:
+        if (draft := self._for(options)) is not self:
+            return draft.launch(options, takes_cores)
         spec, run = self._spec(replace(options, panel=False, dry_run=False)), new_run()
         plan = self._plan(spec, run)
         refuse_errors(plan, options)
@@ -65,6 +72,13 @@ class Draft:
                 ) from None
             raise
         return Job(run, spec)
+
+    def _for(self, options: Options) -> Draft:
+        if self.grouped or not options.group:
+            return self
+        from nblaunch.client.groups import CellDraft
+
+        return CellDraft(self, options)
 
     def _spec(self, options: Options) -> Spec:
         return replace(self.spec, options=options)
@@ -103,9 +117,12 @@ class Draft:
                 umask=_umask(),
                 takes_cores=takes_cores,
             )
-            start(order, lock)
+            self._hand_over(order, lock)
         finally:
             os.close(lock)
+
+    def _hand_over(self, order: Order, lock: int) -> None:
+        start(order, lock)
 
     def _manifest(self, spec: Spec, plan: Plan, run: RunFolder) -> Manifest:
         typed = secrets_of(spec)

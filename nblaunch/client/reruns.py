@@ -13,6 +13,7 @@ from nblaunch.client.drafts import Draft, Ship
 from nblaunch.client.job import Job
 from nblaunch.client.launching import carry_out, options_of, wait_for
 from nblaunch.errors import LaunchError
+from nblaunch.shipping.contents import NO_PAST, Past
 from nblaunch.spec.options import Options
 from nblaunch.spec.secrets import MASK, fingerprint
 from nblaunch.spec.spec import Spec
@@ -58,7 +59,7 @@ def code_of(job: Job) -> Ship | None:
         except OSError:
             shutil.copy2(source, copy)
 
-    def ship(folder: Path) -> None:
+    def ship(folder: Path, *, past: Past = NO_PAST) -> None:
         shutil.copytree(job.run.code, folder, copy_function=link_or_copy)
 
     return ship if job.run.code.exists() else None

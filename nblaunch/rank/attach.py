@@ -15,10 +15,11 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType, TracebackType
 from typing import Any
 
-from nblaunch.rank.events import report, run_folder
+from nblaunch.rank.events import own_rank, report, run_folder
 from nblaunch.spec import variables
 from nblaunch.store import processes
 from nblaunch.store.files import open_for_append, size_of
+from nblaunch.store.folder import RunFolder
 
 _LONGEST_TRACEBACK = 64_000
 
@@ -30,16 +31,35 @@ def attach() -> None:
     env = os.environ
     rank = int(env.get("RANK") or env.get("LOCAL_RANK") or 0)
     env[variables.RANK] = str(rank)
-    attempt = int(env.get("TORCHELASTIC_RESTART_COUNT", 0))
 
-    log = open_for_append(run.log(f"rank-{rank}"))
-    for stream in (1, 2):
-        os.dup2(log, stream)
-    os.close(log)
+    redirect_output(run)
     faulthandler.enable(2)
     # A C handler answers even inside a collective, and nothing else in training uses SIGURG.
     faulthandler.register(signal.SIGURG, open_for_append(run.stack(rank)), all_threads=True)
 
+    report_start(run)
+    _report_the_end(os.getpid())
+    sys.addaudithook(_notice_event_files())
+    if attempt := _attempt():
+        _after_import("torch.distributed.rendezvous", lambda module: _own_keys(module, attempt))
+        from nblaunch.planning.checkpoints import resume_words
+
+        sys.argv += resume_words(env.get(variables.TRAINER_OUTPUT))
+    if json.loads(env.get(variables.CONFIG, "{}")).get("debug_rank") == rank:
+        from nblaunch.rank.debugging import wait_for_debugger
+
+        wait_for_debugger()
+
+
+def redirect_output(run: RunFolder) -> None:
+    log = open_for_append(run.log(f"rank-{own_rank()}"))
+    for stream in (1, 2):
+        os.dup2(log, stream)
+    os.close(log)
+
+
+def report_start(run: RunFolder) -> None:
+    env, rank = os.environ, own_rank()
     me = processes.inspect(os.getpid())
     report(
         "started",
@@ -49,21 +69,14 @@ def attach() -> None:
         node=int(env.get(variables.NODE, 0)),
         local_rank=int(env.get("LOCAL_RANK", 0)),
         launch=int(env[variables.LAUNCH]),
-        attempt=attempt,
+        attempt=_attempt(),
         log_offset=size_of(run.log(f"rank-{rank}")),
         metrics_offset=size_of(run.metrics(rank)),
     )
-    _report_the_end(os.getpid())
-    sys.addaudithook(_notice_event_files())
-    if attempt:
-        _after_import("torch.distributed.rendezvous", lambda module: _own_keys(module, attempt))
-        from nblaunch.planning.checkpoints import resume_words
 
-        sys.argv += resume_words(env.get(variables.TRAINER_OUTPUT))
-    if json.loads(env.get(variables.CONFIG, "{}")).get("debug_rank") == rank:
-        from nblaunch.rank.debugging import wait_for_debugger
 
-        wait_for_debugger()
+def _attempt() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def _report_the_end(pid: int) -> None:

@@ -177,6 +177,12 @@ def config() -> Config:
     return _config
 
 
+def refresh() -> None:
+    """Read the environment afresh, also for a `cfg` that an earlier cell of a group has kept."""
+    if _config is not None:
+        Config.__init__(_config, Settings.from_environment())
+
+
 def reset() -> None:
     """Let the next `config()` read the environment afresh."""
     global _config

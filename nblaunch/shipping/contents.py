@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,7 +28,8 @@ class Contents:
     classes: dict[str, str] = field(default_factory=dict)  # each one's file, the newest first
     left_out: dict[str, str] = field(default_factory=dict)  # why, for names perhaps not needed
     assigns: list[str] = field(default_factory=list)  # the globals that the cell may assign
-    reads_later: list[str] = field(default_factory=list)  # those that its functions read
+    rebinds: dict[str, int] = field(default_factory=dict)  # those it does assign, and by which line
+    reads_later: list[str] = field(default_factory=list)  # those that the shipped functions read
 
     def write(self, folder: Path) -> None:
         (folder / _CONTENTS).write_text(json.dumps(vars(self)))
@@ -43,6 +44,26 @@ class Contents:
     @property
     def path(self) -> list[Path]:
         return [Path(entry) for entry in (*self.path_before, *self.path_after)]
+
+
+@dataclass(frozen=True)
+class Past:
+    """What ranks that live on have been through."""
+
+    folders: Sequence[Path] = ()  # of the cells that they have run, or will have
+    held: frozenset[str] = frozenset()  # the names that those are known to have assigned
+
+
+NO_PAST = Past()
+
+
+def lend_sources(lender: Path, folder: Path) -> None:
+    """Make what can be asked of a folder's text and imports hold for another's too."""
+    contents, lent = Contents.read(folder), "lent.py"
+    (folder / lent).write_text(shipped_text(lender), encoding="utf-8")
+    contents.sources.append(lent)
+    contents.packages = sorted({*contents.packages, *imported_packages(lender)})
+    contents.write(folder)
 
 
 def imported_packages(folder: Path) -> set[str]:

@@ -32,13 +32,20 @@ class Reach:
     reads: tuple[Read, ...]
     assigns: frozenset[str]  # every global that the cell may assign
     later: frozenset[str]  # the globals that its functions and methods read
+    # The line by which a name has been assigned, though perhaps its own value: `m = m.to(gpu)`.
+    rebinds: dict[str, int]
 
 
 def reach(tree: ast.Module) -> Reach:
-    flow = _Flow()
+    flow, rebinds = _Flow(), dict[str, int]()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        flow.block(tree.body)
+        for statement in tree.body:
+            start = len(flow.reads)
+            flow.visit(statement)
+            read_here = {read.name for read, _ in flow.reads[start:] if read.certain}
+            for name in flow.sure | (flow.maybe & read_here):
+                rebinds.setdefault(name, statement.end_lineno or 0)
     later = frozenset().union(*flow.deferred.values())
     # A function that nothing names may still be called, by a registry or an exit handler.
     for name in sorted(later):
@@ -47,7 +54,7 @@ def reach(tree: ast.Module) -> Reach:
         Read(read.name, read.assigned, read.certain and not (deferred and read.name in flow.maybe))
         for read, deferred in flow.reads
     ]
-    return Reach(tuple(reads), frozenset(flow.maybe), later)
+    return Reach(tuple(reads), frozenset(flow.maybe), later, rebinds)
 
 
 class _Flow(ast.NodeVisitor):

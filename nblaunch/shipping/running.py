@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import math
 import sys
-from collections.abc import Awaitable, Container, Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
-from types import CodeType, CoroutineType, TracebackType
+from types import CodeType, CoroutineType, FrameType, TracebackType
 from typing import Any
 
 from nblaunch.shipping.contents import CELL, Contents
@@ -15,7 +16,7 @@ from nblaunch.shipping.results import save_result
 from nblaunch.shipping.syntax import compile_cell
 
 _CO_COROUTINE = 0x80
-_OURS = ("nblaunch.shipping.", "nblaunch.rank.group.", "cloudpickle.")
+_OURS = ("nblaunch.shipping.", "nblaunch.rank.halting.", "cloudpickle.")
 _EVENT_LOOP = ("asyncio.", "nest_asyncio2.")
 
 
@@ -27,34 +28,52 @@ def clear_main() -> None:
     namespace.update(dict.fromkeys(("__doc__", "__package__", "__loader__", "__spec__")))
 
 
-def run_shipped(
-    folder: Path, argv: Sequence[str], result: Path | None, kept: Container[str] = ()
-) -> bool:
-    """Run the code and save its result. Give False if it raised, after `sys.excepthook` has run."""
+def run_shipped(folder: Path, argv: Sequence[str], result: Path | None, held: set[str]) -> bool:
+    """Run the code and save its result. Give False if it raised, after `sys.excepthook` has run.
+
+    The names in `held` are not replaced by the kernel's, and those that the code assigns join them.
+    """
     namespace = vars(sys.modules["__main__"])
     contents = Contents.read(folder)
     namespace["__file__"] = filename = str(folder / CELL)
     sys.argv[:] = [filename, *argv]
+    from_kernel: dict[str, int] | None = None
+    reached = math.inf
     try:
-        call = restore(folder, kept=kept)
-        from_kernel = {name: id(value) for name, value in namespace.items() if name not in kept}
-        if call:
-            value = call[0](*call[1])
-            value = _run_async(value) if isinstance(value, CoroutineType) else value
-        else:
-            source = (folder / CELL).read_text(encoding="utf-8")
-            value = _run_cell(compile_cell(source, filename, contents.future_flags), namespace)
-    except SystemExit:
-        raise
+        call = restore(folder, kept=held)
+        from_kernel = {name: id(value) for name, value in namespace.items() if name not in held}
+        value = _execute(folder / CELL, contents.future_flags, call)
     except BaseException as error:
+        traceback = error.__traceback__ = _without_our_frames(error.__traceback__)
+        reached = traceback.tb_lineno if traceback else 0
+        if isinstance(error, SystemExit):
+            raise
         if isinstance(error, NameError) and error.name in contents.left_out:
             error.args = (f"{error}. The notebook's {contents.left_out[error.name]}",)
-        error.__traceback__ = _without_our_frames(error.__traceback__)
-        sys.excepthook(type(error), error, error.__traceback__)
+        sys.excepthook(type(error), error, traceback)
         return False
+    finally:
+        if from_kernel is not None:
+            held.update(name for name, line in contents.rebinds.items() if line < reached)
+            held.update(n for n, now in list(namespace.items()) if from_kernel.get(n) != id(now))
+            held.intersection_update(list(namespace))
     if result and value is not None:
         save_result(value, result, from_kernel)
     return True
+
+
+def is_executing(frame: FrameType) -> bool:
+    """Whether this is the frame below which the user's code runs."""
+    return frame.f_code is _execute.__code__
+
+
+def _execute(cell: Path, future_flags: int, call: Sequence[Any]) -> Any:
+    if not call:
+        parts = compile_cell(cell.read_text(encoding="utf-8"), str(cell), future_flags)
+        return _run_cell(parts, vars(sys.modules["__main__"]))
+    function, args = call
+    value = function(*args)
+    return _run_async(value) if isinstance(value, CoroutineType) else value
 
 
 def _run_cell(parts: Sequence[CodeType], namespace: dict[str, Any]) -> Any:
@@ -71,7 +90,7 @@ def _run_cell(parts: Sequence[CodeType], namespace: dict[str, Any]) -> Any:
     return eval(last, namespace)
 
 
-def _run_async(awaitable: Awaitable[Any]) -> Any:
+def _run_async(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """Run it in a loop within which `asyncio.run` works too."""
     import asyncio
 
@@ -80,7 +99,11 @@ def _run_async(awaitable: Awaitable[Any]) -> Any:
     if not hasattr(asyncio, "_nest_patched"):  # later cells of a group go on in the same loop
         asyncio.set_event_loop(asyncio.new_event_loop())
         nest_asyncio2.apply()
-    return asyncio.get_event_loop().run_until_complete(awaitable)
+    task = asyncio.get_event_loop().create_task(coroutine)
+    try:
+        return task.get_loop().run_until_complete(task)
+    finally:
+        task.cancel()  # after an interrupt
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:

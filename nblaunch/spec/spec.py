@@ -40,5 +40,10 @@ class Spec:
     folder: str  # where it was launched from; `jobs()` lists by it
     options: Options = field(default_factory=Options)
 
+    @property
+    def is_group(self) -> bool:
+        """Whether this is the job that keeps a group's ranks alive, and not one of its cells."""
+        return (self.target.form, self.target.entry) == ("cell", "group")
+
     def updated(self, **changes: Any) -> Spec:
         return replace(self, options=self.options.updated(changes))

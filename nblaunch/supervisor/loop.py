@@ -17,6 +17,7 @@ from nblaunch.supervisor.activity import DEFAULT_SILENCE, Activity
 from nblaunch.supervisor.board import Board
 from nblaunch.supervisor.digest import Digest
 from nblaunch.supervisor.driver import Driver, Ending
+from nblaunch.supervisor.group import Cell
 from nblaunch.supervisor.node import Node
 from nblaunch.supervisor.order import Order
 
@@ -33,6 +34,8 @@ def supervise(order: Order) -> None:
 
 
 def driver_for(order: Order, board: Board) -> Driver:
+    if order.group:
+        return Cell(order, board.update)
     return Node(order, board.update)
 
 
@@ -66,7 +69,7 @@ class Supervisor:
     def _poll(self) -> Ending | None:
         started, limit = self._board.status.started, self._order.spec.options.time_limit
         if self._run.asked("stop") is not None or not self._run.lock_file.exists():
-            self._stopped = "Stopped on request."
+            self._stopped = self._run.asked("stop") or "Stopped on request."
         elif started and limit and time.time() - started > limit and not self._stopped:
             self._failure = Failure(
                 kind="time-limit",
@@ -94,7 +97,8 @@ class Supervisor:
         if status.started is None:
             return True
         lives = self._ranks.refresh().latest()
-        self._activity.look(running=status.state == "running")
+        # A group's ranks are silent between cells, and each cell has its own watch.
+        self._activity.look(running=status.state == "running" and not self._order.spec.is_group)
         self._board.update(
             state="running" if lives and status.state == "starting" else status.state,
             attempt=lives[0].attempt if lives else 0,

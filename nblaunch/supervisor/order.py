@@ -24,6 +24,7 @@ class Order:
     takes_cores: bool = False  # queue for CPU cores, as the jobs of a sweep do
     cold_because: str = ""  # empty while a warm start is still possible
     node: int | None = None  # set where this is one node of a job whose supervisor is elsewhere
+    group: str = ""  # for a cell of a group: the run folder of the job that has the ranks
 
     @property
     def run(self) -> RunFolder:

@@ -35,6 +35,8 @@ def no_helper(environ: Mapping[str, str]) -> str:
 def never_warm(order: Order) -> str:
     """Why this job starts cold whatever the helper holds; empty if it need not."""
     options, command = order.spec.options, order.plan.command
+    if order.group:
+        return "its ranks are running already"
     if options.cold:
         return "--cold was given"
     if options.hosts or options.slurm:
