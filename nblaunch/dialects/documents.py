@@ -18,6 +18,10 @@ _LAST_COMMAS = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
 _EXPONENT = re.compile(r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
+class _Twice(Exception):
+    """A key, and the line on which it gets a second value."""
+
+
 class Document(Settings):
     """`portable` is false if a strict reader, as Accelerate's is, would reject the file."""
 
@@ -41,6 +45,9 @@ class Document(Settings):
     def _error(self, line: int, cause: str) -> LaunchError:
         return LaunchError(f"{self.name}, line {line}: {cause}. Mend the file there.")
 
+    def _twice(self, key: str, line: int) -> LaunchError:
+        return self._error(line, f"{key} is given twice, with different values")
+
     def _read_json(self) -> Any:
         def blank(match: re.Match[str]) -> str:
             return match[1] or "\n" * match[0].count("\n")
@@ -61,7 +68,7 @@ class Document(Settings):
                 self.portable = False
                 if found[key] != item:
                     line = self._text.count("\n", 0, self._text.rfind(f'"{key}"')) + 1
-                    raise self._error(line, f"{key} is given twice, with different values")
+                    raise self._twice(key, line)
             found[key] = item
         return found
 
@@ -70,6 +77,8 @@ class Document(Settings):
 
         try:
             documents = [d for d in yaml.load_all(self._text, _yaml_loader()) if d is not None]
+        except _Twice as twice:
+            raise self._twice(*twice.args) from None
         except (yaml.YAMLError, ValueError) as error:
             mark = getattr(error, "problem_mark", None)
             line = mark.line if mark else self._text.count("\n", 0, getattr(error, "position", 0))
@@ -132,11 +141,17 @@ def _decode(data: bytes) -> tuple[str, bool]:
 
 @functools.cache
 def _yaml_loader() -> Any:
-    """PyYAML follows YAML 1.1, in which `1e-4` is text."""
+    """PyYAML follows YAML 1.1, in which `1e-4` is text, and it lets a repeated key pass."""
     import yaml
 
     class Loader(yaml.SafeLoader):
-        pass
+        def compose_mapping_node(self, anchor: Any) -> Any:
+            node, seen = super().compose_mapping_node(anchor), {}
+            for key, item in node.value:
+                scalar = isinstance(key.value, str) and isinstance(item.value, str)
+                if scalar and seen.setdefault(key.value, item.value) != item.value:
+                    raise _Twice(key.value, key.start_mark.line + 1)
+            return node
 
     add: Any = Loader.add_implicit_resolver
     add("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))

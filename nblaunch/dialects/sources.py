@@ -102,7 +102,11 @@ def _conflicts(sources: Sequence[Source], training: Training) -> Iterator[Proble
             if own is None or own is OTHER or used is None or same(option, own, used, training):
                 continue
             rivals = BATCH if option in BATCH else (option,)
-            later = [s for s in sources[index + 1 :] if any(s.stated(r) for r in rivals)]
+            later = [
+                s
+                for s in sources[index + 1 :]
+                if option not in s.yields and any(s.stated(rival) is not None for rival in rivals)
+            ]
             if later:
                 yield _conflict(option, source, own, later[-1], used)
 

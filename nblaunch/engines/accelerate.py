@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from nblaunch.engines.engine import Engine
@@ -122,23 +122,23 @@ class Accelerate(Engine):
         alone = self.get(MODE) in (None, "NO") and self.nproc() == "1"
         return 0 if alone else super().port()
 
-    def gpu_ids(self) -> list[str] | None:
+    def gpu_ids(self, visible: Sequence[str] = ()) -> list[str] | None:
         ids = str(self.get("gpu_ids"))
         return None if ids in ("None", "all") else [item.strip() for item in ids.split(",")]
 
-    def free_gpus(self) -> None:
+    def use_gpus(self, ids: Sequence[str]) -> None:
         if self.gpu_ids():
             self.set("gpu_ids", "all")
 
     def finish(self, world: int | None, on_cpu: bool) -> dict[str, str]:
         """In any mode but a multi-device one it starts one process, whatever it is told."""
         lone = self.get(MODE) in (None, "NO", "MULTI_CPU") and not self.find("mpirun_hostfile")
-        if world == 1 and self._typed("multi_gpu"):
+        if world == 1 and self._typed_modes() == ["multi_gpu"]:
             self.set(MODE, "NO")
         elif world and world > 1 and lone and (on_cpu or self.yaml):
             self.set(MODE, "MULTI_GPU")
-        if on_cpu and world and len(self.gpu_ids() or "all") < 2 <= world:
-            self.free_gpus()
+        if on_cpu and world != 1 and len(self.gpu_ids() or ()) == 1:  # it would refuse that
+            self.set("gpu_ids", "all")
         return {}
 
     def problems(self) -> Iterator[Problem]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -69,15 +69,19 @@ class DeepSpeed(Engine):
             self.set("num_nodes", nodes)
         self.set("num_gpus", nproc)
 
-    def gpu_ids(self) -> list[str] | None:
+    def gpu_ids(self, visible: Sequence[str] = ()) -> list[str] | None:
+        """With any of these flags it sets CUDA_VISIBLE_DEVICES itself."""
         if slots := next(iter(self._filter("include").values()), None):
             return slots
+        if excluded := self._filter("exclude").get("localhost"):
+            return [gpu for gpu in visible if gpu not in excluded] or None
         return [str(index) for index in range(self.whole("num_gpus") or 0)] or None
 
-    def free_gpus(self) -> None:
-        if not self._hostfile():
-            for key in ("num_gpus", "include", "exclude"):
+    def use_gpus(self, ids: Sequence[str]) -> None:
+        if not self._hostfile() and self.gpu_ids() != list(ids):
+            for key in ("num_gpus", "num_nodes", "exclude"):
                 self.set(key, None)
+            self.set("include", f"localhost:{','.join(ids)}")
 
     def finish(self, world: int | None, on_cpu: bool) -> dict[str, str]:
         if not on_cpu or self._hostfile():

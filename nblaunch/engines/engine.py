@@ -67,12 +67,12 @@ class Engine(Settings):
         """Apply one of `options`."""
         self.set(self.options[option], value)
 
-    def gpu_ids(self) -> list[str] | None:
-        """The GPUs that the launcher takes whatever CUDA_VISIBLE_DEVICES says."""
+    def gpu_ids(self, visible: Sequence[str] = ()) -> list[str] | None:
+        """The GPUs that the launcher takes, where its flags choose them."""
         return None
 
-    def free_gpus(self) -> None:
-        """Leave the choice of GPUs to CUDA_VISIBLE_DEVICES."""
+    def use_gpus(self, ids: Sequence[str]) -> None:
+        """Take these GPUs, which are also all that CUDA_VISIBLE_DEVICES will show."""
 
     def finish(self, world: int | None, on_cpu: bool) -> dict[str, str]:
         """Make sure that all the ranks really start. Gives the variables that this needs."""

@@ -49,18 +49,21 @@ def place(command: Command, options: Options, visible: tuple[Gpu, ...]) -> Place
     chosen = options.devices if isinstance(options.devices, tuple) else ()
     typed_nodes = _typed_nodes(engine)
     sized = command.typed or engine.find(engine.size_keys[0]) is not None
-    every = len(chosen) or (0 if cpu else len(visible))
+    ids = [] if cpu else [gpu.id for gpu in visible]
+    pinned = engine.gpu_ids(ids)
+    every = len(chosen or pinned or ids)
     typed = _typed_nproc(engine, every) if sized else every or 1
     nnodes = options.nnodes or len(options.hosts or ()) or typed_nodes
     shared = (options.num_processes or 0) // _least(nnodes)
     nproc = options.nproc or shared or typed
     typed_world = typed * _least(typed_nodes) if sized and typed else None
     placement = Placement(nproc, nnodes, typed_world, () if cpu else visible, cpu)
-    if chosen:
-        engine.free_gpus()
-    uncounted = chosen and engine.nproc() is None and typed != len(chosen)
-    if nproc and (not command.typed or (nproc, nnodes) != (typed, typed_nodes) or uncounted):
+    if nproc and (not command.typed or (nproc, nnodes) != (typed, typed_nodes)):
         engine.place(nproc, nnodes)
+    if chosen:
+        engine.use_gpus([ids[i] if i < len(ids) else str(i) for i in chosen][:nproc])
+    elif ids and not pinned and engine.gpu_ids() and len(ids) >= (nproc or 0):
+        engine.use_gpus(ids[:nproc])  # by count alone, deepspeed takes GPUs from 0, visible or not
     _choose_gpus(placement, engine, chosen, visible)
     for option in ("node_rank", "master_addr", "max_restarts"):
         if (value := getattr(options, option)) is None:
@@ -84,8 +87,7 @@ def _typed_nodes(engine: Engine) -> int | str:
 
 
 def _typed_nproc(engine: Engine, gpus: int) -> int | None:
-    typed, gpus = engine.nproc(), len(engine.gpu_ids() or ()) or gpus
-    cores = os.cpu_count() or 1
+    typed, cores = engine.nproc(), os.cpu_count() or 1
     words = {None: gpus or 1, "gpu": gpus or None, "xpu": None, "cpu": cores, "auto": gpus or cores}
     if typed in words:
         return words[typed]
@@ -118,7 +120,7 @@ def _choose_gpus(
     elif chosen:
         placement.gpus = tuple(visible[index] for index in chosen)
     elif not placement.on_cpu:
-        ids = engine.gpu_ids()
+        ids = engine.gpu_ids([gpu.id for gpu in visible])
         placement.gpus = tuple(gpu for gpu in visible if ids is None or gpu.id in ids)
         if ids and len(placement.gpus) < min(len(ids), len(visible)):
             message = f"The command takes GPUs {','.join(ids)}, and not all of them are visible."

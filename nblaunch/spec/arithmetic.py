@@ -29,7 +29,10 @@ def resolve(training: Training, world: int, nnodes: int = 1) -> Resolved:
         problems = [_bad_layout(numbers, world, nnodes)]
     else:
         problems = [*_experts(numbers, world), *_batch(numbers, dp)]
-    problems += [*_length(numbers), *_warmup(numbers), *_rates(numbers)]
+    lengths = [*_length(numbers), *_warmup(numbers)]
+    if problems and "batch_size" in numbers and "global_batch_size" not in numbers:
+        lengths = [p for p in lengths if p.fixes]  # tokens will convert once the layout is mended
+    problems += [*lengths, *_rates(numbers)]
     return Resolved(Training(**numbers), None if remainder else dp, tuple(problems))
 
 

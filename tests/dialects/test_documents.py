@@ -1,0 +1,45 @@
+import json
+
+import pytest
+import yaml
+
+from nblaunch.dialects.documents import LARGEST, Document
+from nblaunch.errors import LaunchError
+
+EXPECTED = {"url": "http://a/#b,}", "optimizer": {"lr": 1e-4}}
+TEXTS = {
+    "a.json": '{\n  "url": "http://a/#b,}", // café\n  /* a\n b */ "optimizer": {"lr": 1e-4,},\n}\n',
+    "a.yaml": "---\nurl: 'http://a/#b,}'  # café\noptimizer:\n  lr: 1e-4\n",
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_a_file_reads_the_same_however_it_was_saved(name, newline, encoding):
+    document = Document(name, TEXTS[name].replace("\n", newline).encode(encoding))
+    assert document.data == EXPECTED
+    assert (json.loads if name == "a.json" else yaml.safe_load)(document.text()) == EXPECTED
+    assert document.portable == (name == "a.yaml" and encoding == "utf-8")
+    assert document.label("optimizer.lr") == f"{name}, line 4: optimizer.lr"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.json", '{\n/* a\n*/\n"a": 1\n"b": 2}', "a.json, line 5: not valid JSON"),
+        ("a.json", '{"a": 1,\n"a": 2}', "line 2: a is given twice"),
+        ("a.yaml", "a: 1\nb: 1\na: 2\n", "line 3: a is given twice"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.yaml", "a: 1\nb:\n\tc: 2\n", "a.yaml, line 3: not valid YAML"),
+        ("a.yaml", "a: 1\nb: \0\n", "line 2: not valid YAML"),
+        ("a.yaml", "a: 1\n---\na: 2\n", "line 2: a second YAML document"),
+        ("a.yaml", "a: !!python/name:os.getcwd\n", "not valid YAML"),
+        ("a.yaml", "# nothing\n", "holds no settings"),
+        ("a.json", " " * (LARGEST + 1), "over 1 MB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_broken_file_is_refused_with_its_name_and_line(name, text, cause):
+    with pytest.raises(LaunchError, match=cause):
+        Document(name, text.encode())
