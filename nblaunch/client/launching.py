@@ -11,6 +11,7 @@ from typing import Any
 from nblaunch.client import display, following, require_posix, targets
 from nblaunch.client.drafts import Draft
 from nblaunch.client.job import Job
+from nblaunch.client.scripts import draft_for
 from nblaunch.engines.flags import launcher_arity
 from nblaunch.errors import OptionError
 from nblaunch.shipping.packing import pack_cell, pack_function
@@ -78,7 +79,12 @@ def draft_of(target: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> D
 def program_draft(words: Sequence[str], options: Options, lineage: str = "") -> Draft:
     target, env = targets.read_target(words, _cwd(options))
     spec = Spec(target=target, folder=os.getcwd(), options=options.updated({"env": env}))
-    return Draft(spec, lineage=lineage)
+    return draft_for(spec, lineage=lineage)
+
+
+def shell_draft(source: str, argv: Sequence[str], options: Options, lineage: str = "") -> Draft:
+    target = Target(form="shell", entry="cell", args=tuple(argv), source=source)
+    return draft_for(Spec(target=target, folder=os.getcwd(), options=options), lineage=lineage)
 
 
 def cell_draft(

@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nblaunch.client.drafts import Draft, Ship
+from nblaunch.client.drafts import Ship
 from nblaunch.client.job import Job
 from nblaunch.client.launching import carry_out, options_of, wait_for
+from nblaunch.client.scripts import draft_for
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.contents import NO_PAST, Past
 from nblaunch.spec.options import Options
@@ -29,7 +30,7 @@ def rerun(job: Job, keywords: Mapping[str, Any]) -> Job:
     if options.resume and not options.output_dir:
         options = replace(options, output_dir=job.plan.output_dir)
     spec = _with_secrets(job, replace(job.spec, options=options))
-    draft = Draft(spec, code_of(job))
+    draft = draft_for(spec, code_of(job))
     draft.lineage = job.manifest.lineage
     outcome: Job = carry_out(draft)
     if options.wait and isinstance(outcome, Job):
@@ -90,5 +91,10 @@ def _with_secrets(job: Job, spec: Spec) -> Spec:
         raise LaunchError(
             f"Job {job.name} had a secret on its line ({', '.join(job.manifest.masked)}), which is "
             "masked and not saved. Launch it again from its own cell or command."
+        )
+    if spec.target.form == "shell" and MASK in (spec.target.source or ""):
+        raise LaunchError(
+            f"The script of job {job.name} holds a secret, which is masked and not saved. "
+            "Run its cell again."
         )
     return spec

@@ -87,6 +87,8 @@ def _draft(shell: Any, line: Line, cell: str | None) -> Draft:
                 "--shell is for a cell: %%launch --shell. For a file, use %launch run.sh."
             )
         return launching.program_draft(line.rest, line.options, cell_id)
+    if line.door.shell:
+        return launching.shell_draft(cell, line.rest, line.options, cell_id)
     return launching.cell_draft(
         cell, line.rest, line.options, shell.user_ns, shell.compile.flags, cell_id
     )

@@ -52,10 +52,11 @@ def attach() -> None:
 
 
 def redirect_output(run: RunFolder) -> None:
-    log = open_for_append(run.log(f"rank-{own_rank()}"))
-    for stream in (1, 2):
-        os.dup2(log, stream)
-    os.close(log)
+    rank = own_rank()
+    outputs = _relayed(rank) or [open_for_append(run.log(f"rank-{rank}")) for _ in (1, 2)]
+    for stream, output in enumerate(outputs, 1):
+        os.dup2(output, stream)
+        os.close(output)
 
 
 def report_start(run: RunFolder) -> None:
@@ -77,6 +78,17 @@ def report_start(run: RunFolder) -> None:
 
 def _attempt() -> int:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def _relayed(rank: int) -> list[int]:
+    """A stdout and a stderr that lead to where a bash script has redirected them too, if it has."""
+    if variables.RELAY not in os.environ:
+        return []
+    with socket.socket(socket.AF_UNIX) as relay:
+        if relay.connect_ex(os.environ[variables.RELAY]):
+            return []
+        relay.sendall(str(rank).encode())
+        return socket.recv_fds(relay, 1, 2)[1]
 
 
 def _report_the_end(pid: int) -> None:

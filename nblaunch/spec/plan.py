@@ -46,6 +46,7 @@ class Plan(Training):
     carried: tuple[str, ...] = ()  # the options that a flag or a config file gives the program
     changes: tuple[Change, ...] = ()
     problems: tuple[Problem, ...] = ()
+    notice: str = ""  # what making this plan has done, if anything
 
     @property
     def errors(self) -> list[Problem]:
@@ -72,4 +73,5 @@ class Plan(Training):
                 rows.append((name.replace("_", " "), OPTIONS[name].kind.write(value)))
         rows += [("changed", str(change)) for change in self.changes]
         rows += [(problem.level, problem.message) for problem in self.problems]
+        rows += [("note", self.notice)] if self.notice else []
         return "\n".join(f"{label:<18} {text}" for label, text in rows)

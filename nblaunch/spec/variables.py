@@ -6,6 +6,9 @@ NODE = "NBLAUNCH_NODE"  # which node's files to write; 0 unless nblaunch started
 RANK = "NBLAUNCH_RANK"  # set in a rank, so that its own children are not taken for ranks
 LIBRARIES = "NBLAUNCH_LIBRARIES"  # where a Python without nblaunch finds what a rank imports
 TRAINER_OUTPUT = "NBLAUNCH_TRAINER_OUTPUT"  # where a restarted Trainer script finds checkpoints
+STAGE = "NBLAUNCH_STAGE"  # set below a bash script: the folder by which its calls find the job
+HOLD = "NBLAUNCH_HOLD"  # the script waits at its launcher call, for --panel or --dry-run
+RELAY = "NBLAUNCH_RELAY"  # where a rank gets its stdout and stderr, if a script redirects them
 
 # What `config()` returns, as JSON: the plan's training numbers that are set, and `params`,
 # `device` ("cpu" or "cuda"), `output_dir`, `resume`, `debug_rank` and `deepspeed` (a JSON file).

@@ -85,12 +85,28 @@ class RunFolder:
     def stack(self, rank: int) -> Path:
         return self.path / "stacks" / f"rank-{rank}.txt"
 
+    def copy_of(self, rank: int, path: str) -> Path:
+        """Where an event file that a rank writes on another host is brought to."""
+        return self.path / "copies" / f"rank-{rank}" / path.lstrip("/")
+
     def node_file(self, node: int) -> Path:
         return self.path / "nodes" / f"node-{node}.json"
 
     def launch_file(self, launch: int, node: int = 0) -> Path:
         """The masked plan of a shell script's launcher call."""
         return self.path / "launches" / f"plan-{node}-{launch}.json"
+
+    def fingerprints_file(self, node: int = 0) -> Path:
+        """Lines of {"fingerprints"}: of the secrets that a shell script has come up with."""
+        return self.path / "launches" / f"fingerprints-{node}.jsonl"
+
+    def shims(self, node: int) -> Path:
+        """The folder that leads a shell script's PATH."""
+        return self.path / f"shims-{node}"
+
+    def stage_link(self, node: int) -> Path:
+        """Points to the temporary folder with the socket of a shell script's supervisor."""
+        return self.path / f"stage-{node}"
 
     def request_file(self, name: str) -> Path:
         """Something asked of the job, by anyone: `stop`, `stacks` or `set`."""

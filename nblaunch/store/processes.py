@@ -57,6 +57,19 @@ def family(roots: Iterable[int], processes: Iterable[Process]) -> Iterator[Proce
         pending += [child for child in children.pop(process.pid, ()) if child.pid not in seen]
 
 
+def command(pid: int) -> list[str]:
+    """The words that a process was started with; none if it is gone."""
+    if _HAS_PROC:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")[:-1]
+        return []
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).cmdline()
+    return []
+
+
 def started_with(process: Process, name: str, value: str) -> bool:
     """Whether the process began with this variable. Known on Linux only."""
     try:

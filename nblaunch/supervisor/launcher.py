@@ -36,7 +36,7 @@ def start(order: Order, env: Mapping[str, str], log: Path) -> tuple[int, str]:
     raise forks.Become(forks.launcher, command, env, order.plan.nproc or 0)
 
 
-def spawn(command: Sequence[str], env: Mapping[str, str], cwd: str, log: Path) -> int:
+def spawn(command: Sequence[str], env: Mapping[str, str], cwd: str, log: Path | int) -> int:
     if pid := fork(cwd, log):
         return pid
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
@@ -46,9 +46,9 @@ def spawn(command: Sequence[str], env: Mapping[str, str], cwd: str, log: Path) -
         _give_up(f"{command[0]}: {error.strerror}")
 
 
-def fork(cwd: str, log: Path) -> int:
+def fork(cwd: str, log: Path | int) -> int:
     """As os.fork. The child has its own session, no input, and ends if this process dies."""
-    output = open_for_append(log)
+    output = os.dup(log) if isinstance(log, int) else open_for_append(log)
     if pid := os.fork():
         os.close(output)
         return pid

@@ -18,8 +18,8 @@ from nblaunch.supervisor.board import Board
 from nblaunch.supervisor.digest import Digest
 from nblaunch.supervisor.driver import Driver, Ending
 from nblaunch.supervisor.group import Cell
-from nblaunch.supervisor.node import Node
 from nblaunch.supervisor.order import Order
+from nblaunch.supervisor.shell import node_for
 
 TICK = 0.1
 _SUMMARY_EVERY = 0.4
@@ -34,9 +34,17 @@ def supervise(order: Order) -> None:
 
 
 def driver_for(order: Order, board: Board) -> Driver:
+    if order.spec.options.hosts:
+        from nblaunch.supervisor.ssh.driver import SshDriver
+
+        return SshDriver(order, board.update)
+    if order.spec.options.slurm:
+        from nblaunch.supervisor.slurm.driver import SlurmDriver
+
+        return SlurmDriver(order, board.update)
     if order.group:
         return Cell(order, board.update)
-    return Node(order, board.update)
+    return node_for(order, board.update)
 
 
 class Supervisor:
@@ -67,7 +75,8 @@ class Supervisor:
         self._stopped = f"The supervisor received {signal.Signals(number).name}."
 
     def _poll(self) -> Ending | None:
-        started, limit = self._board.status.started, self._order.spec.options.time_limit
+        status, limit = self._board.status, self._order.spec.options.time_limit
+        started = status.state != "queued" and status.started  # a script queues in mid-run
         if self._run.asked("stop") is not None or not self._run.lock_file.exists():
             self._stopped = self._run.asked("stop") or "Stopped on request."
         elif started and limit and time.time() - started > limit and not self._stopped:

@@ -89,6 +89,9 @@ class Node:
         )
         return Ending(code, failure)
 
+    def _gpus(self) -> Sequence[str]:
+        return self._claim.gpus
+
     def _tend(self) -> None:
         self._ranks.cull_stragglers()
         request = self._run.asked("stacks")
@@ -98,7 +101,7 @@ class Node:
             self._next_measure = time.monotonic() + _MEASURE_EVERY
             self._family.scan()
             members = {pid: process.born for pid, process in self._family.members.items()}
-            self._publish(usage=self._ranks.usage(self._claim.gpus), processes=members)
+            self._publish(usage=self._ranks.usage(self._gpus()), processes=members)
 
     def _end(self, ending: Ending) -> Ending:
         self._claim.release()

@@ -121,6 +121,7 @@ def plan_card(plan: Plan) -> Html:
             tag("span.muted.grow", where),
         ),
         (notice(problem.level, tag("p", mask(problem.message))) for problem in plan.problems),
+        plan.notice and notice("info", tag("p", plan.notice)),
         cards.changes(mask(str(change)) for change in plan.changes),
         facts(plan),
     )

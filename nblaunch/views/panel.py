@@ -37,7 +37,7 @@ SECTIONS = {
 
 def panel(target: Any, args: Sequence[Any] = (), **options: Any) -> Panel:
     """Widgets that set up, check and launch what `launch()` takes. `.job` is the latest job."""
-    return Panel(draft_of(target, args, options))
+    return Panel(draft_of(target, args, {**options, "panel": True}))
 
 
 class Panel(Viewable, w.VBox):  # type: ignore[misc]

@@ -46,10 +46,21 @@ def is_rank() -> bool:
     return started_as_rank and "NBLAUNCH_LAUNCH" in env and "NBLAUNCH_RANK" not in env
 
 
+def may_be_a_scripts_launcher() -> bool:
+    if "NBLAUNCH_STAGE" not in os.environ or "NBLAUNCH_LAUNCH" in os.environ:
+        return False
+    hints = ("torch", "accelerate", "deepspeed", "/ds")
+    return any(hint in word for word in sys.orig_argv[1:] for hint in hints)
+
+
 if sys.version_info >= (3, 10):  # noqa: UP036
     lend_packages()
     if is_rank():
         from nblaunch.rank.attach import attach
 
         attach()
+    elif may_be_a_scripts_launcher():
+        from nblaunch.supervisor.shell.catch import catch
+
+        catch()
 run_shadowed_hook()

@@ -1,0 +1,34 @@
+"""Runs as a script's Python starts: if that is a launcher, the process becomes a call instead."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from nblaunch.engines.launchers import is_launcher_call, recognise
+from nblaunch.spec import variables
+
+
+def catch() -> None:
+    words = ["python", *sys.orig_argv[1:]]
+    call = recognise(words)
+    if call is None or not is_launcher_call(words):
+        return
+    launcher = call.launcher
+    if launcher.programs and not any(word.endswith(launcher.module) for word in call.head):
+        words = [launcher.programs[0], *launcher.subcommand, *call.rest]
+    try:
+        with open(os.path.join(os.environ[variables.STAGE], "call"), "rb") as file:
+            start = json.load(file)
+    except OSError:
+        print(
+            "nblaunch: this launcher runs out of the job's reach, as under srun, so it cannot be "
+            "checked or changed. Launch the script with --slurm or --hosts.",
+            file=sys.stderr,
+            flush=True,
+        )
+        if variables.HOLD in os.environ:
+            os._exit(1)
+        return
+    os.execv(start[0], [*start, sys.executable, *words])
