@@ -116,7 +116,8 @@ class Axis:
         elif reading.is_global and reading.count is not None and has_values:
             self._counted(reading, reading.count)
         elif self._lines_count and not has_values:
-            self.total = self.total or (None if nested or bar.count == bar.of else bar.of)
+            if self.total is None and bar.count != bar.of and (self.follows(bar) or not nested):
+                self.total = bar.of
         elif self.follows(bar) or self._takes_over(bar, has_values, nested):
             self._advance(bar, reading, has_values)
         elif has_values and self.step is not None:

@@ -21,6 +21,7 @@ from nblaunch.spec.options import Training
 
 __all__ = ["KINDS", "Report", "diagnose"]
 
+_SIGNAL_KINDS: dict[int, str] = {signal.SIGKILL: "host-oom-kill", signal.SIGSEGV: "segfault"}
 _LONGEST_TRACEBACK = 20_000
 # What torchrun's --tee, and then torch.distributed, put before a line.
 _PREFIX = re.compile(r"^(?:\[(?:default|rank)(\d{1,9})\]:)+")
@@ -115,7 +116,8 @@ def diagnose(
 def _separate(reports: Sequence[Report]) -> tuple[list[Report], list[Report]]:
     """Ranks and launchers, without prefixes. A rank that has no report gets its merged lines."""
     known = {report.rank for report in reports}
-    ranks, launchers = [], []
+    ranks: list[Report] = []
+    launchers: list[Report] = []
     for report in reports:
         texts: dict[int | None, list[str]] = {report.rank: []}
         for line in ESCAPE.sub("", report.text).rstrip().split("\n"):
@@ -191,7 +193,8 @@ def _rank_suspect(report: Report, some_failed: bool) -> _Suspect | None:
     printed = symptoms.printed(lines)
     if not code:
         unsure = some_failed or report.culled or report.exit_code == 0
-        return printed and _suspect(_Order.HINT if unsure else _Order.ERROR, printed, report)
+        order = _Order.HINT if unsure else _Order.ERROR
+        return _suspect(order, printed, report) if printed else None
     if printed and _explains(printed, code):
         return _suspect(_Order.ERROR, printed, report)
     order = _BY_SIGNAL.get(-code, _Order.CRASH if code < 0 else _Order.EXIT)
@@ -225,7 +228,7 @@ def _ending(report: Report, code: int, subject: str = "") -> Symptom:
         slug = "exit-code"
     else:
         what = f"was killed by {signal_name(-code)}."
-        slug = {signal.SIGKILL: "host-oom-kill", signal.SIGSEGV: "segfault"}.get(-code, "signal")
+        slug = _SIGNAL_KINDS.get(-code, "signal")
     return Symptom(KINDS[slug], f"{subject or 'The process'} {what}", tail)
 
 

@@ -26,9 +26,9 @@ _REWRITES = tuple(
 )
 # A line that has one of these before its first value only talks about metrics.
 _TALK = re.compile(
-    r"(?i:\b(?:sav(?:ing|ed)|load(?:ing|ed) (?!time|$)|resum(?:ing|ed)|restor(?:ing|ed)|starting"
-    r"|checkpoint |overriding|new best|early stop|improved|expected|setting|hyperparameters"
-    r"|config(?:uration)?\W|arguments|args\W|hparams))"
+    r"(?i:\b(?:(?:sav|resum|restor)(?:ing|ed)|load(?:ing|ed)(?= (?!time)\S)|starting|checkpoint(?= )"
+    r"|overriding|new best|early stopping|improved|expected|settings?|config(?:uration)?"
+    r"|arguments|args|hparams|hyperparameters)\b)"
     r"|(?:Error|Exception|Warning): |RunningAvgSamplesPerSec"
     r"|^wandb: |^Best |^\++ \S|\s--[a-z]|^\s\s+\""
 )
@@ -62,7 +62,8 @@ def read_line(line: str, patterns: Sequence[re.Pattern[str]] = ()) -> Reading | 
     if prefix := _PREFIX.match(line):
         line = line[prefix.end() :]
     reading, start, sure = _read(line)
-    if not sure or _TALK.search(line, 0, start) or _CODE.match(line):
+    is_plain = "loss" in reading.values and reading.count is not None
+    if not sure or _TALK.search(line, 0, start) or (not is_plain and _CODE.match(line)):
         reading.values.clear()
     _add_own(reading, line, patterns)
     return reading if reading.values else None
@@ -80,7 +81,8 @@ def _read(line: str) -> tuple[Reading, int, bool]:
     for hint, pattern, replacement in _REWRITES:
         if hint in line:
             line = pattern.sub(replacement, line, count=1)
-    reading, found = Reading(), {}
+    reading = Reading()
+    found: dict[str, float] = {}
     counters: list[tuple[int, Pair]] = []
     start, subject, name, evaluation, explicit = 0, "", "", False, False
     for pair in pairs(line):

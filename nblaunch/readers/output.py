@@ -14,8 +14,8 @@ from nblaunch.readers.terminal import ESCAPE
 LONGEST = 1 << 16  # bytes of a line that are read
 _WRAPPED = " " * 20  # Rich wraps a bar's metrics within their column
 # A line that has none of these is never decoded, which makes ordinary output nearly free.
-_HINTS = (b"loss", b"step", b"iter", b"epoch", b"batch", b"update", b"it/s", b"s/it", b'file "')
-_HINTS += ("━".encode(), _WRAPPED.encode())
+_WORDS = ("loss", "step", "iter", "epoch", "batch", "update")
+_HINTS = [hint.encode() for hint in (*_WORDS, "it/s", "s/it", "━", _WRAPPED, 'file "')]
 _FRAME = re.compile(r'  File "[^"]{1,999}", line \d')
 _SOURCE = re.compile(r"(?:\[\w{1,20}\]:)*    ")
 _UP = "\x1b[A"  # tqdm moves back up after it draws a nested bar
@@ -29,7 +29,7 @@ class OutputReader:
         self._offset = 0  # of the first byte that `_unfinished` holds
         self._source_at = self._wrapped_at = -1  # where the line after a frame, or a bar, starts
         self._last_bar: bars.Bar | None = None
-        self._peeked = False
+        self._peeked_at = -1  # where a line starts whose bar has been read already
 
     def feed(self, data: bytes) -> list[Point]:
         whole, end, rest = data.replace(b"\r", b"\n").rpartition(b"\n")
@@ -38,7 +38,11 @@ class OutputReader:
             self._lines(bytes(self._unfinished) + first[:LONGEST] + end + others)
             self._unfinished.clear()
         self._unfinished += rest[: LONGEST - len(self._unfinished)]
-        if b"]" in rest and len(self._unfinished) < bars.LONGEST and not self._peeked:
+        if (
+            b"]" in rest
+            and len(self._unfinished) < bars.LONGEST
+            and self._peeked_at != self._offset
+        ):
             self._peek()
         return self.axis.take()
 
@@ -54,7 +58,6 @@ class OutputReader:
             if end - start >= LONGEST:
                 raw = raw.rpartition(" ")[0]  # or a number could lose its last digits
             self._line(raw, self._offset + start, self._offset + end + 1)
-            self._peeked = False
         self._offset += len(data)
 
     def _line(self, raw: str, start: int, after: int) -> None:
@@ -70,7 +73,7 @@ class OutputReader:
         else:
             if bar := bars.find_bar(line):
                 self._last_bar, self._wrapped_at = bar, after if "━" in line else -1
-                if not self._peeked:
+                if start != self._peeked_at:
                     self._bar(bar, nested=_UP in raw.rpartition("]")[2])
                 line = line[bar.end :]
             if line and (reading := read_line(line, self._patterns)):
@@ -82,7 +85,7 @@ class OutputReader:
         bar = bars.find_bar(line)
         if bar and "━" not in line and "/step" not in line and self.axis.follows(bar):
             self._bar(bar, nested=False)
-            self._peeked = True
+            self._peeked_at = self._offset
 
     def _bar(self, bar: bars.Bar, nested: bool) -> None:
         reading = read_bar_text(f"{bar.description} | {bar.postfix}", self._patterns)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import codecs
-import functools
 import io
 import itertools
 import re
-from dataclasses import dataclass
+
+from nblaunch.readers.styles import SGR, Span, restyled, runs, spans, styled
+
+__all__ = ["ESCAPE", "HEIGHT", "LONGEST", "Span", "Terminal", "spans"]
 
 LONGEST = 2000  # characters kept of a line, where memory is to be bounded
 HEIGHT = 200  # the cursor can go up this many rows, as on a screen
@@ -23,48 +25,6 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 _UNFINISHED = re.compile(
     r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}|\][^\x07\x1b\n]{0,2048}\x1b?|[ -/]{0,4})\Z"
 )
-_SGR = re.compile(r"\x1b\[([\d;]*)m")
-
-_NAMES = ("black", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
-_PALETTE = (*_NAMES, *(f"bright-{name}" for name in _NAMES))
-_EFFECTS = {1: "bold", 2: "dim", 3: "italic", 4: "underline"}
-_SETS = {
-    **_EFFECTS,
-    **dict.fromkeys((*range(30, 39), *range(90, 98)), "colour"),
-    **dict.fromkeys((*range(40, 49), *range(100, 108)), "background"),
-}
-_ENDS = {
-    0: tuple(_SETS.values()),
-    22: ("bold", "dim"),
-    23: ("italic",),
-    24: ("underline",),
-    39: ("colour",),
-    49: ("background",),
-}
-
-
-@dataclass(frozen=True)
-class Span:
-    """Text in one style. A colour is a name, such as `red` or `bright-red`, or `#rrggbb`."""
-
-    text: str
-    colour: str | None = None
-    background: str | None = None
-    bold: bool = False
-    dim: bool = False
-    italic: bool = False
-    underline: bool = False
-
-
-def spans(line: str) -> list[Span]:
-    """The styled parts of a line that `Terminal.lines(colour=True)` gave."""
-    result = []
-    for text, style in _runs(line):
-        settings = _settings(style)
-        colours = (_colour(settings.get(name)) for name in ("colour", "background"))
-        effects = {name: name in settings for name in _EFFECTS.values()}
-        result.append(Span(text, next(colours), next(colours), **effects))
-    return result
 
 
 class Terminal:
@@ -108,7 +68,7 @@ class Terminal:
         for number, row in self._open.items():
             if start <= (index := number - self._dropped) < end:
                 lines[index - start] = row.line()
-        return lines if colour else [_SGR.sub("", s) if "\x1b" in s else s for s in lines]
+        return lines if colour else [SGR.sub("", s) if "\x1b" in s else s for s in lines]
 
     @property
     def rows(self) -> int:
@@ -141,7 +101,7 @@ class Terminal:
         *whole, last = lines
         if (width := self._width) and whole and max(map(len, whole)) > width:
             whole = [line[:width] + _CUT if len(line) > width else line for line in whole]
-        self._lines += [_styled(line, self._style) for line in whole] if self._style else whole
+        self._lines += [styled(line, self._style) for line in whole] if self._style else whole
         self._lines.append("")
         self._row = self._bottom
         self._write(last)
@@ -155,13 +115,13 @@ class Terminal:
     def _opened(self, number: int) -> _Row:
         if number not in self._open:
             row = self._open[number] = _Row(self._width)
-            for text, style in _runs(self._lines[number - self._dropped]):
+            for text, style in runs(self._lines[number - self._dropped]):
                 row.write(row.length, text, style)
         return self._open[number]
 
     def _obey(self, command: str, argument: str) -> None:
         if command == "m":
-            self._style = _restyled(self._style, argument)
+            self._style = restyled(self._style, argument)
             return
         number = int(argument) if argument.isdigit() else 0
         count = max(number, 1)
@@ -230,7 +190,7 @@ class _Row:
         text, parts, position = self._shown(), [], 0
         for style, run in itertools.groupby(self._styles):
             end = position + len(list(run))
-            parts.append(_styled(text[position:end], style))
+            parts.append(styled(text[position:end], style))
             position = end
         return "".join(parts) + text[position:]
 
@@ -238,52 +198,3 @@ class _Row:
         text = self._text.getvalue()
         text = text.rstrip(" ") if self._redrawn else text
         return text[: self._width] + _CUT if self._width and len(text) > self._width else text
-
-
-def _styled(text: str, style: str) -> str:
-    return f"\x1b[{style}m{text}\x1b[0m" if style and text else text
-
-
-def _runs(line: str) -> list[tuple[str, str]]:
-    """A line's pieces of text, each with its style."""
-    parts = _SGR.split(line)
-    styles = itertools.accumulate(parts[1::2], _restyled, initial="")
-    return [(text, style) for text, style in zip(parts[::2], styles, strict=True) if text]
-
-
-@functools.lru_cache(maxsize=1024)
-def _restyled(style: str, codes: str) -> str:
-    """The shortest codes that give what `codes` makes of `style`."""
-    settings = _settings(f"{style};{codes}")
-    return ";".join(str(number) for code in sorted(settings.values()) for number in code)
-
-
-def _settings(codes: str) -> dict[str, tuple[int, ...]]:
-    settings: dict[str, tuple[int, ...]] = {}
-    numbers = (int(code or 0) for code in codes.split(";") if code.isdigit() or not code)
-    for number in numbers:
-        code: tuple[int, ...] = (number,)
-        if number in (38, 48):
-            size = 3 if (mode := next(numbers, 0)) == 2 else 1
-            code = (number, mode, *(min(n, 255) for n in itertools.islice(numbers, size)))
-            if mode not in (2, 5) or len(code) < 2 + size:
-                break
-        if number in _SETS:
-            settings[_SETS[number]] = code
-        for name in _ENDS.get(number, ()):
-            settings.pop(name, None)
-    return settings
-
-
-def _colour(code: tuple[int, ...] | None) -> str | None:
-    if code is None:
-        return None
-    if len(code) == 1:
-        return _PALETTE[code[0] % 10 + 8 * (code[0] >= 90)]
-    levels, index = code[2:], code[2]
-    if len(levels) == 1:  # xterm's 256: the palette, a cube of 6 × 6 × 6, then greys
-        if index < 16:
-            return _PALETTE[index]
-        cube = ((index - 16) // place % 6 for place in (36, 6, 1))
-        levels = tuple(n and 55 + 40 * n for n in cube) if index < 232 else (index * 10 - 2312,) * 3
-    return "#" + bytes(levels).hex()

@@ -50,10 +50,10 @@ class Curve:
         return self._means
 
     def _thin(self) -> None:
-        items = list(self.points().items())
+        points = self.points()
+        items = list(points.items())
         old, recent = dict(items[:-_OPEN]), dict(items[-_OPEN:])
-        self._means = thin(old, MOST_POINTS) | recent
-        self._means[self.latest] = old.get(self.latest, recent.get(self.latest, math.nan))
+        self._means = thin(old, MOST_POINTS) | recent | {self.latest: points[self.latest]}
         for rank, own in self._ranks.items():
             self._ranks[rank] = {step: own[step] for step in own.keys() & self._means.keys()}
         self._closed, self.thinned = min(recent) - 1, True

@@ -55,7 +55,7 @@ class Digest:
             self._charts[complete] = tuple(_thinned(charted)), more
         series, more_names = self._charts[complete]
         leader = self._leader(*_PROGRESS)
-        step, total = self._progress(leader) if leader else (None, self.total)
+        step, total = self._progress(leader, series) if leader else (None, self.total)
         return Summary(
             series=series,
             more_names=more_names,
@@ -86,13 +86,13 @@ class Digest:
             default=None,
         )
 
-    def _progress(self, leader: Source) -> tuple[int, int | None]:
+    def _progress(self, leader: Source, series: Sequence[Series]) -> tuple[int, int | None]:
         step = leader.step or 0
         total = self.total or leader.total
         if total is None and (printer := self._leader(Route.RANK_OUTPUT)):
             same_count = abs((printer.step or 0) - step) <= 10 + step / 4
             total = printer.total if same_count else None
-        from_zero = self._first_steps.get((leader.launch, 0), {}).get(leader.route) == 0
+        from_zero = series and series[0].steps[0] == 0
         if from_zero and step != total and not leader.counts_done:
             step += 1
         return step, total if total and step <= total else self.total

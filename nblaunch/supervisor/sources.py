@@ -186,7 +186,9 @@ class Sources:
             for life in lives:
                 for event in life.events:
                     if event["event"] == "tensorboard" and event["path"] not in self.all:
-                        source = self.all[event["path"]] = EventSource(Path(event["path"]), life)
+                        copy = self._run.copy_of(life.rank, event["path"])
+                        path = copy if copy.exists() else Path(event["path"])
+                        source = self.all[event["path"]] = EventSource(path, life)
                         source.look()
 
 

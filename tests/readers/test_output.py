@@ -57,6 +57,8 @@ def progress(text):
         ("step=12, skipped=0, lr=[0.01, 0.02]", 12, {"skipped": 0, "lr": 0.01}),
         ("step: 6  loss: -1.0000  tps: 900", 6, {"tps": 900}),
         ("step 6 loss -1.0000", 6, {"loss": -1}),
+        ("Stats(step=3, loss=0.5)", 3, {"loss": 0.5}),
+        ("step 3 expected_return=2 loading time: 1", 3, {"expected_return": 2, "loading_time": 1}),
         ("step 10 acc 0.5", 10, {"acc": 0.5}),
         ("step 9 loss inf (saved a checkpoint)", 9, {"loss": math.inf}),
         (bar(4, 9, "Train", "loss=0.5, v_num=3", "samples/s"), 4, {"loss": 0.5}),
