@@ -26,9 +26,9 @@ _REWRITES = tuple(
 )
 # A line that has one of these before its first value only talks about metrics.
 _TALK = re.compile(
-    r"(?i:\b(?:(?:sav|resum|restor)(?:ing|ed)|load(?:ing|ed)(?= (?!time)\S)|starting|checkpoint(?= )"
-    r"|overriding|new best|early stopping|improved|expected|settings?|config(?:uration)?"
-    r"|arguments|args|hparams|hyperparameters)\b)"
+    r"(?i:\b(?:(?:sav|resum|restor)(?:ing|ed)|load(?:ing|ed)(?= (?!time)\S)|starting"
+    r"|checkpoint(?= )|overriding|new best|early stopping|improved|expected|settings?"
+    r"|config(?:uration)?|arguments|args|hparams|hyperparameters)\b)"
     r"|(?:Error|Exception|Warning): |RunningAvgSamplesPerSec"
     r"|^wandb: |^Best |^\++ \S|\s--[a-z]|^\s\s+\""
 )
