@@ -1,18 +1,15 @@
-"""Tells a job that runs from one whose supervisor has died, and clears up after the second."""
+"""Tells a job that runs from one whose supervisor has died."""
 
 from __future__ import annotations
 
-import signal
 import socket
 import time
 from dataclasses import replace
 
-from nblaunch.spec import variables
-from nblaunch.store import locks, processes
-from nblaunch.store.events import Ranks
+from nblaunch.store import locks
 from nblaunch.store.folder import RunFolder
-from nblaunch.store.processes import Process
 from nblaunch.store.records import ENDED, Manifest, Status
+from nblaunch.supervisor.slurm.adoption import adopt
 
 _HEARTBEAT_PATIENCE = 120.0  # NFS may show a file's time a minute late
 
@@ -31,39 +28,10 @@ def status_of(run: RunFolder, manifest: Manifest) -> Status:
         return status
     if not run.manifest_file.exists():
         return replace(status, state="lost", detail="The run folder was deleted.")
+    if status.slurm_job and adopt(run, manifest):
+        return status
     detail = f"The job's supervisor on {manifest.host} is gone, and left no record of an end."
     return replace(status, state="lost", detail=detail, ended=_last_heartbeat(run), hang="")
-
-
-def end_leftovers(run: RunFolder, grace: float) -> None:
-    """End what a lost job still runs on this host."""
-    here = socket.gethostname()
-    known = {(life.pid, life.born) for life in Ranks(run).refresh().latest() if life.host == here}
-    for node in run.nodes().values():
-        known |= node.processes.items() if node.host == here else set()
-    deadline, warned = time.monotonic() + grace, False
-    while left := _leftovers(run, known):
-        known |= {(process.pid, process.born) for process in left}
-        late = time.monotonic() > deadline
-        sent = [
-            processes.send(process.pid, process.born, signal.SIGKILL if late else signal.SIGTERM)
-            for process in (left if late or not warned else ())
-        ]
-        if late and not any(sent):
-            break  # they are another user's now
-        warned = True
-        time.sleep(0.05)
-
-
-def _leftovers(run: RunFolder, known: set[tuple[int, float]]) -> list[Process]:
-    everyone = processes.everyone()
-    roots = [
-        process.pid
-        for process in everyone
-        if (process.pid, process.born) in known
-        or processes.started_with(process, variables.RUN, str(run.path))
-    ]
-    return list(processes.family(roots, everyone))
 
 
 def _last_heartbeat(run: RunFolder) -> float:

@@ -1,0 +1,46 @@
+"""This machine on the network: a port for the master, and the interface that ranks must use."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import ipaddress
+import socket
+import struct
+import sys
+
+_SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
+
+
+def listen(port: int | None) -> socket.socket:
+    """On every interface, as torchrun's store will. With no port given, on a free one."""
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port or 0), family=family, dualstack_ipv6=both)
+
+
+def address_toward(host: str) -> str:
+    """Our own address on the route to a host; empty if there is none. Nothing is sent."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return str(probe.getsockname()[0])
+    return ""
+
+
+def has_routable_name() -> bool:
+    """Debian's installer maps a machine's own name to 127.0.1.1."""
+    try:
+        return not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
+    except OSError:
+        return False
+
+
+def for_gloo(address: str) -> dict[str, str]:
+    """Unless told otherwise, gloo has its peers dial whatever our own name resolves to."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return {"GLOO_SOCKET_IFNAME": name}
+    return {}

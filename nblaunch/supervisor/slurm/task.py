@@ -1,0 +1,108 @@
+"""What srun runs on each node: `python -m nblaunch.supervisor.slurm.task`."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from nblaunch.errors import Failure, LaunchError
+from nblaunch.planning.cluster import Seat, shape_of
+from nblaunch.store.files import write_record
+from nblaunch.store.records import NodeReport
+from nblaunch.supervisor import network
+from nblaunch.supervisor.member import run_node, seated
+from nblaunch.supervisor.order import Order
+
+ORDER = "NBLAUNCH_ORDER"  # it holds secrets, and Slurm keeps an environment private
+_FOLDER_PATIENCE = 90.0  # NFS may show a new file a minute late
+_LAST_WORDS = 1.0  # for the other nodes to report a failure that may have come first
+_MARGIN = 10.0
+
+
+def sealed(order: Order) -> str:
+    """The order as the value of a variable. The rest of the environment travels by itself."""
+    return base64.b64encode(zlib.compress(replace(order, environ={}).dumps())).decode()
+
+
+def main() -> int:
+    order = Order.loads(zlib.decompress(base64.b64decode(os.environ.pop(ORDER))))
+    run, node, host = order.run, int(os.environ["SLURM_PROCID"]), socket.gethostname()
+    if not run.manifest_file.exists():
+        sys.exit(f"{host} does not see the run folder {run.path}.")
+    os.umask(order.umask)
+    write_record(run.node_file(node), NodeReport(host=host))
+
+    def must_stop() -> bool:
+        return not {"stop", "abort"}.isdisjoint(os.listdir(run.request_file("stop").parent))
+
+    try:
+        seat = _seat(order, node, must_stop)
+        own = seated(order, seat, {**_gloo_interface(node), **os.environ})
+        _require_gpus(order, own)
+        code = run_node(own, must_stop).exit_code
+    except (LaunchError, OSError) as error:
+        failure = Failure(kind="host-check", host=host, message=f"Node {host}: {error}")
+        first = None if must_stop() else failure
+        write_record(run.node_file(node), NodeReport(host=host, exit_code=1, failure=first))
+        code = 1
+    if code and not must_stop():
+        time.sleep(_LAST_WORDS)
+        run.ask("abort")
+    if code:  # our exit makes srun kill the others, which have their grace first
+        _until(
+            lambda: all(report.exit_code is not None for report in run.nodes().values()),
+            order.grace + _MARGIN,
+        )
+    return 128 - code if code < 0 else code
+
+
+def _seat(order: Order, node: int, must_stop: Callable[[], bool]) -> Seat:
+    """Node 0 picks the port, since only it can know a free one."""
+    options, run = order.spec.options, order.run
+    if node == 0:
+        with network.listen(options.master_port) as listener:
+            master = options.master_addr or socket.gethostname(), listener.getsockname()[1]
+        run.ask("master", json.dumps(master))
+    _until(lambda: must_stop() or run.asked("master") is not None, _FOLDER_PATIENCE)
+    if not (told := run.asked("master")):
+        raise LaunchError("Node 0 has not named its port.")
+    address, port = json.loads(told)
+    nnodes = int(os.environ["SLURM_NTASKS"])
+    return Seat(
+        node=node, nnodes=nnodes, nproc=options.nproc, master_addr=address, master_port=port
+    )
+
+
+def _require_gpus(order: Order, own: Order) -> None:
+    asked = order.spec.options.sbatch and shape_of(order.spec, {}).gpus
+    if asked and own.plan.device == "cpu" and order.spec.target.form != "shell":
+        raise LaunchError(
+            "--sbatch asks for GPUs, and torch finds none. Install a build of torch that fits "
+            "the node's driver, or give --devices cpu."
+        )
+
+
+def _gloo_interface(node: int) -> dict[str, str]:
+    if network.has_routable_name():
+        return {}
+    listing = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+    names = subprocess.run(listing, capture_output=True, text=True).stdout.split()
+    return network.for_gloo(network.address_toward(names[node - 1])) if names[1:] else {}
+
+
+def _until(condition: Callable[[], bool], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.25)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

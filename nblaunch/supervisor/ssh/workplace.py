@@ -1,0 +1,119 @@
+"""The folder that a job runs in on a host: the caller's own, or a copy of what the job needs."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nblaunch.shipping.contents import Contents
+from nblaunch.supervisor.order import Order
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A folder in the host's home that stands in for `root`."""
+
+    path: str
+    root: str
+    placed: dict[str, int] = field(default_factory=dict)  # our files and links, and their times
+
+    def of(self, original: str) -> str:
+        return os.path.normpath(os.path.join(self.path, os.path.relpath(original, self.root)))
+
+    def place(self, source: Path, original: str) -> None:
+        os.makedirs(os.path.dirname(self.of(original)), exist_ok=True)
+        self._note(shutil.move(source, self.of(original)))
+
+    def show_the_rest(self) -> None:
+        """Link to whatever else the host has in those folders, such as its data."""
+        for folder, _, _ in list(os.walk(self.path)):
+            original = os.path.join(self.root, os.path.relpath(folder, self.path))
+            with contextlib.suppress(OSError):
+                for name in set(os.listdir(original)) - {*os.listdir(folder), "__pycache__"}:
+                    if not self.path.startswith(target := os.path.abspath(f"{original}/{name}")):
+                        os.symlink(target, link := os.path.join(folder, name))
+                        self._note(link)
+
+    def clear(self) -> bool:
+        """Remove all but what the job wrote. Whether it wrote anything."""
+        for name, time in self.placed.items():
+            with contextlib.suppress(OSError):
+                if os.lstat(name).st_mtime_ns == time:
+                    os.unlink(name)
+        for folder, _, _ in os.walk(self.path, topdown=False):
+            if os.path.basename(folder) == "__pycache__":
+                shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        return os.path.exists(self.path)
+
+    def _note(self, name: str) -> None:
+        self.placed[name] = os.lstat(name).st_mtime_ns
+
+
+def own_folder(order: Order) -> str:
+    """The job's working folder, as this host reads its name."""
+    cwd = os.path.expanduser(order.spec.options.cwd or "")
+    return os.path.normpath(os.path.join(order.spec.folder, cwd))
+
+
+def copy_for(order: Order, node: int, arrived: Path) -> Copy | None:
+    """None if the host has the folder, and in it the same files as have `arrived`."""
+    files = {f"/{f.relative_to(arrived)}": f for f in arrived.rglob("*") if f.is_file()}
+    cwd = os.path.normpath(order.plan.cwd)
+    there = own_folder(order)
+
+    def is_there(name: str) -> bool:
+        inside = name.startswith(cwd + os.sep)
+        twin = there + name.removeprefix(cwd) if inside else name
+        return os.path.isfile(twin) and filecmp.cmp(twin, files[name], shallow=False)
+
+    if all(map(is_there, files)) and (
+        os.path.isdir(there) or (order.spec.options.cwd and not files)
+    ):
+        return None
+    path = os.path.expanduser(f"~/nblaunch-{order.run.path.name}-node-{node}")
+    copy = Copy(path, os.path.commonpath([cwd, *map(os.path.dirname, files)]))
+    os.makedirs(copy.of(cwd), mode=0o700, exist_ok=True)
+    os.chmod(path, 0o700)
+    for name, file in files.items():
+        copy.place(file, name)
+    copy.show_the_rest()
+    return copy
+
+
+def moved(order: Order, copy: Copy) -> Order:
+    """The order, with the paths of the files that came along leading to their copies."""
+    ours = {name for name in copy.placed if not os.path.islink(name)}
+    ours |= {str(parent) for name in ours for parent in Path(name).parents}
+
+    def move(word: str) -> str:
+        flag, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+        inside = os.path.isabs(path) and Path(path).is_relative_to(copy.root)
+        return flag + equals + copy.of(path) if inside and copy.of(path) in ours else word
+
+    def each(words: Iterable[str]) -> list[str]:
+        return list(map(move, words))
+
+    target, options, cwd = order.spec.target, order.spec.options, copy.of(order.plan.cwd)
+    if target.shipped:
+        code = Contents.read(order.run.code)
+        code.path_before, code.path_after = each(code.path_before), each(code.path_after)
+        code.write(order.run.code)
+    # Checkpoints need a place that the next job will find too.
+    lasting = own_folder(order) if os.path.isdir(own_folder(order)) else os.path.expanduser("~")
+    output = options.output_dir and os.path.join(lasting, os.path.expanduser(options.output_dir))
+    options = replace(
+        options,
+        cwd=cwd,
+        output_dir=output,
+        config_file=options.config_file and move(options.config_file),
+        launcher_flags=tuple(each(options.launcher_flags)),
+    )
+    target = replace(target, entry=move(target.entry), args=tuple(each(target.args)))
+    return replace(order, spec=replace(order.spec, target=target, options=options, folder=cwd))
