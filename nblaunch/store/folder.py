@@ -55,7 +55,7 @@ class RunFolder:
 
     @property
     def code(self) -> Path:
-        """The shipped cell or function, or a `--shell` cell's script."""
+        """The shipped cell or function."""
         return self.path / "code"
 
     @property

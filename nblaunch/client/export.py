@@ -1,0 +1,169 @@
+"""`job.export`: a folder whose run.sh repeats a job with no notebook."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from nblaunch.client.job import Job
+from nblaunch.errors import LaunchError
+from nblaunch.shipping.standalone import TRAIN, write_standalone
+from nblaunch.spec import variables
+from nblaunch.spec.line import option_words
+from nblaunch.spec.secrets import MASK, SHORTEST, is_secret, secrets_in
+from nblaunch.spec.shellwords import Quoter, variable_for
+from nblaunch.supervisor import environment
+
+_HERE = "\1"  # stands for the export's folder until a word is quoted
+_SCRIPT = "script.sh"
+_UNSET = "set this variable. The job was given a secret here, which is not exported"
+
+
+def export(job: Job, path: Path) -> Path:
+    folder = path.expanduser().absolute()
+    job.run.manifest()  # it says so if the run folder has been deleted
+    if job.spec.options.group:
+        raise LaunchError(
+            f"Job {job.name} ran in a group, whose ranks hold what earlier cells left there. "
+            "Launch the whole training as one cell without --group, and export that."
+        )
+    aside = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}")
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise LaunchError(f"{folder} exists and is not an empty folder. Name a new one.")
+        aside.mkdir(parents=True)
+        _Export(job, aside).write()
+        folder.mkdir(exist_ok=True)  # it may be somebody's working folder, so it is not replaced
+        for entry in aside.iterdir():
+            shutil.move(entry, folder / entry.name)
+    except OSError as error:
+        raise LaunchError(f"Cannot export to {folder}: {error.strerror}. Name another.") from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+    return folder
+
+
+class _Export:
+    """It works from the saved spec and plan, in which secrets are masked."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._job, self._folder = job, folder
+        self._spec, self._plan = job.manifest.spec, job.manifest.plan
+        options = self._spec.options
+        # Only nblaunch can change a script's launcher call, or reach other machines.
+        self._direct = not (self._spec.target.form == "shell" or options.hosts or options.slurm)
+        self._python = self._plan.command[0] if self._direct else sys.executable
+        self._quote = Quoter({_HERE: "here", str(job.run.configs): "configs"})
+        self._hidden: dict[str, str] = {}  # variables by the secret in the code that each replaces
+
+    def write(self) -> None:
+        target = self._spec.target
+        if target.shipped:
+            write_standalone(self._job.run.code, target.source or "", self._folder, self._hide)
+        elif target.source is not None:
+            (self._folder / _SCRIPT).write_text(self._quote.script(target.source), encoding="utf-8")
+        body = list(self._launcher_lines() if self._direct else self._nblaunch_lines())
+        checks = [f': "${{{name}:?{_UNSET}}}"' for name in self._quote.needed]
+        lines = [*self._opening(), *checks, "", *body, ""]
+        run = self._folder / "run.sh"
+        run.write_text("\n".join(lines), encoding="utf-8", errors="surrogateescape")
+        run.chmod(0o755)
+
+    def _opening(self) -> Iterator[str]:
+        job, cwd = self._job, shlex.quote(self._plan.cwd)
+        yield "#!/usr/bin/env bash"
+        yield _comment(f"Repeats the job {job.mask(job.name)} ({job.id}).")
+        yield "# Set PYTHON or WORKDIR to run it with another Python, or in another folder."
+        yield "set -euo pipefail\n"
+        yield 'here=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)'
+        yield f"program={shlex.quote(self._python)}\nworkdir={cwd}"
+        if self._spec.target.shipped:
+            yield "[[ -d $workdir ]] || workdir=$here"
+        yield 'cd -- "${WORKDIR:-$workdir}"'
+
+    def _launcher_lines(self) -> Iterator[str]:
+        plan, quote = self._plan, self._quote
+        yield from self._config_lines()
+        yield from self._variable_lines(self._variables())
+        words = plan.command[1:]
+        if self._spec.target.shipped:
+            start = words.index("nblaunch.rank.main")
+            flags = [word for word in words[2:start] if word != "-m"]
+            words = [*words[:2], *flags, f"{_HERE}/{TRAIN}", *words[start + 2 :]]
+        is_python = os.path.basename(self._python).startswith("python")
+        program = '"${PYTHON:-$program}"' if is_python else '"$program"'
+        yield f"{'' if self._has_secret_configs else 'exec '}{program} {quote.command(words)}"
+
+    def _nblaunch_lines(self) -> Iterator[str]:
+        target, options = self._spec.target, self._spec.options
+        if (plan := self._job.run.launched_plan()) and plan.entry:
+            yield _comment(
+                f"The script's last launcher call was run as:\n{shlex.join(plan.command)}"
+            )
+        yield from self._variable_lines(options.env)
+        # Other machines get only the variables that are given as options.
+        env = options.env if options.hosts else {}
+        options = replace(options, cwd=None, wait=False, env=env)
+        entry = {"module": ["-m", target.entry], "shell": ["bash", target.entry]}
+        if target.source is not None or target.shipped:
+            entry[target.form] = [f"{_HERE}/{TRAIN if target.shipped else _SCRIPT}"]
+        words = [*option_words(options), *entry.get(target.form, [target.entry]), *target.args]
+        yield f'exec "${{PYTHON:-$program}}" {self._quote.command(["-m", "nblaunch", "run", *words])}'
+
+    @property
+    def _has_secret_configs(self) -> bool:
+        return any(MASK in text for text in self._plan.files.values())
+
+    def _config_lines(self) -> Iterator[str]:
+        """The changed copies of config files. Those with a secret exist only while the job runs."""
+        if self._has_secret_configs:
+            yield "configs=$(mktemp -d)\ntrap 'rm -r -- \"$configs\"' EXIT"
+            for path, text in self._plan.files.items():
+                yield f"printf %s {self._quote.word(text)} >{self._quote.word(path)}"
+        elif self._plan.files:
+            yield "configs=$here/configs"
+            (self._folder / "configs").mkdir()
+            for path, text in self._plan.files.items():
+                (self._folder / "configs" / Path(path).name).write_text(text, encoding="utf-8")
+
+    def _variables(self) -> dict[str, str]:
+        plan, options = self._plan, self._spec.options
+        config = json.loads(plan.env[variables.CONFIG])
+        if config["output_dir"].endswith(self._job.id):  # it must not overwrite the job's own
+            config["output_dir"] = f"{_HERE}/output"
+        chosen = {name: value for name, value in config.items() if value not in (None, {})}
+        env = {**plan.env, variables.CONFIG: json.dumps(chosen).replace("\\u0001/", f"{_HERE}/")}
+        if plan.gpus and isinstance(options.devices, tuple):
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(plan.gpus)
+        if options.python:  # which may lack nblaunch
+            lent = environment.inherited({**os.environ, **env})
+            env |= {name: lent[name] for name in ("PYTHONPATH", variables.LIBRARIES)}
+        return env
+
+    def _variable_lines(self, env: dict[str, str]) -> Iterator[str]:
+        for name, value in env.items():
+            if value == MASK:
+                self._quote.need(name)
+            else:
+                yield f"export {shlex.quote(name)}={self._quote.word(value, f'{name}=')}"
+
+    def _hide(self, text: str, name: str) -> str | None:
+        if text not in self._hidden and SHORTEST <= len(text) <= 4096 and " " not in text:
+            named = name.isupper() and is_secret(name, text)
+            if named or secrets_in({"": text}) or self._job.mask(text) == MASK:
+                own = next((k for k, v in secrets_in(os.environ).items() if v == text), name)
+                variable = variable_for(own)
+                if variable in self._hidden.values():
+                    variable += f"_{len(self._hidden) + 1}"
+                self._hidden[text] = self._quote.need(variable)
+        return self._hidden.get(text)
+
+
+def _comment(text: str) -> str:
+    return "\n".join(f"# {line}" for line in text.splitlines())
