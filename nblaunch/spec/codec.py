@@ -35,6 +35,8 @@ def _decode(kind: Any, data: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         nested = [a for a in args if typing.get_origin(a) or dataclasses.is_dataclass(a)]
         return _decode(nested[0], data) if nested else data
+    if origin in (tuple, list) and args[0] in (int, float):  # a curve has thousands of them
+        return origin(data)
     if origin in (tuple, list):
         return origin(_decode(args[0], item) for item in data)
     if origin is dict:
