@@ -12,8 +12,16 @@ from nblaunch.spec.settings import Settings
 
 ACCUMULATION, STAGE = "gradient_accumulation_steps", "zero_optimization.stage"
 TYPE, PARAMS = "scheduler.type", "scheduler.params."
-KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", ACCUMULATION, "zero_optimization")
-KEYS += ("optimizer", "scheduler", "bf16", "fp16")
+KEYS = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    ACCUMULATION,
+    "zero_optimization",
+    "optimizer",
+    "scheduler",
+    "bf16",
+    "fp16",
+)
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _RATES = (PARAMS + "warmup_max_lr", "optimizer.params.lr")
 _SWITCHES = {"bf16": ("bf16.enabled", "bfloat16.enabled"), "fp16": ("fp16.enabled",)}
@@ -59,7 +67,7 @@ def _write_schedule(config: Settings, schedule: str, context: Context) -> None:
         return
     name, t = d.theirs(SCHEDULES, schedule), context.training
     auto = "auto" if config.get(PARAMS + "warmup_num_steps") == "auto" else None
-    params = {"warmup_num_steps": auto or context.warmup_steps()}
+    params: dict[str, Any] = {"warmup_num_steps": auto or context.warmup_steps()}
     if schedule != "constant":
         params["total_num_steps"] = config.get(PARAMS + "total_num_steps") or auto or t.steps
     if schedule != "cosine":
@@ -91,10 +99,11 @@ def _write_precision(config: Settings, precision: str, _: Context) -> None:
 
 
 def _read_stage(config: Settings) -> str | None:
-    stage = config.get(STAGE)
-    if stage not in (None, "auto") and str(stage) not in d.ZERO_STAGES:
-        raise Unreadable(f"{config.label(STAGE)} is {stage!r}. It takes 0, 1, 2 or 3.")
-    return d.ZERO_STAGES.get(str(stage))
+    if not _fixed(config, STAGE):
+        return None
+    if (strategy := d.ZERO_STAGES.get(str(config.get(STAGE)).removesuffix(".0"))) is None:
+        raise Unreadable(f"{config.label(STAGE)} is {config.get(STAGE)!r}. It takes 0, 1, 2 or 3.")
+    return strategy
 
 
 def _write_stage(config: Settings, strategy: str, _: Context) -> None:

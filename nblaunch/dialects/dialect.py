@@ -15,6 +15,7 @@ from nblaunch.spec.settings import Settings
 # A value that is set, but that we have no name or number for. It keeps a default from applying.
 OTHER: Any = object()
 
+DEEPSPEED_FLAGS = ("--deepspeed_config", "--deepspeed", "--ds_config")
 ZERO_STAGES = {"0": "ddp", "1": "zero1", "2": "zero2", "3": "zero3"}
 
 
@@ -60,11 +61,12 @@ class Dialect:
     marks: tuple[str, ...] = ()  # flags that only this framework has
     entries: tuple[str, ...] = ()  # parts of a script's or module's name that give it away
     needs: tuple[str, ...] = ()  # flags of which one must be there too, where the marks are weak
+    unless: tuple[str, ...] = ()  # flags that show a program to be only borrowing some names
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the framework's own
     rules: Callable[[Any, Context], Iterable[Problem]] = lambda settings, context: ()
     output: tuple[str, ...] = ()  # the flag that names the folder for checkpoints
     resume: Callable[[Any, str | None], None] | None = None  # settings, the last checkpoint
-    deepspeed: tuple[str, ...] = ("--deepspeed_config", "--deepspeed", "--ds_config")
+    deepspeed: tuple[str, ...] = DEEPSPEED_FLAGS  # those that may name a DeepSpeed JSON file
     rounds_batch: str | None = None  # a switch that rounds the global batch down to what divides
     lenient: bool = (
         False  # its programs may cope by themselves with a precision that a device lacks

@@ -52,6 +52,7 @@ DIFFUSERS = Dialect(
     ),
     entries=("train_text_to_image", "train_dreambooth", "train_controlnet"),
     needs=("--train_batch_size", "--pretrained_model_name_or_path"),
+    unless=("--batch_size",),
     fields={
         **d.number("batch_size", "--train_batch_size"),
         **d.number("grad_accum", "--gradient_accumulation_steps"),

@@ -12,6 +12,7 @@ from nblaunch.spec.settings import Settings
 
 LARGEST = 1_000_000
 
+_PASTED_SPACE = "\N{NO-BREAK SPACE}"  # what a web page gives for a space
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENTS = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMAS = re.compile(rf"({_STRING})|,(?=\s*[}}\]])")
@@ -31,7 +32,10 @@ class Document(Settings):
             raise LaunchError(f"{name} is over 1 MB, too large for a config file. Check the path.")
         self.name = name
         text, self.portable = _decode(data)
-        self._text = re.sub(r"\r\n?", "\n", text)
+        if not text.strip():
+            raise self._error(1, "it is empty")
+        self.portable &= _PASTED_SPACE not in text
+        self._text = re.sub(r"\r\n?", "\n", text).replace(_PASTED_SPACE, " ")
         self.is_json = name.lower().endswith(".json") or (
             not name.lower().endswith((".yaml", ".yml")) and text.lstrip().startswith("{")
         )
@@ -146,7 +150,8 @@ def _yaml_loader() -> Any:
 
     class Loader(yaml.SafeLoader):
         def compose_mapping_node(self, anchor: Any) -> Any:
-            node, seen = super().compose_mapping_node(anchor), {}
+            node = super().compose_mapping_node(anchor)
+            seen: dict[str, str] = {}
             for key, item in node.value:
                 scalar = isinstance(key.value, str) and isinstance(item.value, str)
                 if scalar and seen.setdefault(key.value, item.value) != item.value:

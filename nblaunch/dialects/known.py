@@ -26,7 +26,8 @@ def recognise(entry: str, arguments: Arguments) -> Dialect | None:
         return None
     for dialect in (*_installed(), *DIALECTS):
         marked = arguments.find(*dialect.marks) or any(part in name for part in dialect.entries)
-        if marked and (not dialect.needs or arguments.find(*dialect.needs)):
+        backed = not dialect.needs or arguments.find(*dialect.needs)
+        if marked and backed and not arguments.find(*dialect.unless):
             return dialect
     return PLAIN if speaks(arguments) else None
 

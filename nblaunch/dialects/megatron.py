@@ -19,6 +19,7 @@ SCHEDULES = {
     "inverse-square-root": "inverse-sqrt",
     "WSD": "wsd",
 }
+_LAYOUT = [f"--{axis}-model-parallel-size" for axis in ("tensor", "pipeline", "expert")]
 _STYLE = d.named("schedule", SCHEDULES, "--lr-decay-style")["schedule"]
 
 
@@ -116,16 +117,18 @@ def _resume(arguments: Arguments, _: str | None) -> None:
 MEGATRON = Dialect(
     name="Megatron",
     marks=(
-        "--tensor-model-parallel-size",
-        "--pipeline-model-parallel-size",
-        "--expert-model-parallel-size",
+        *_LAYOUT,
+        "--context-parallel-size",
         "--lr-decay-style",
         "--train-iters",
         "--train-samples",
+        "--train-tokens",
+        "--lr-warmup-iters",
         "--lr-warmup-fraction",
         "--use-distributed-optimizer",
     ),
     entries=("pretrain_gpt", "pretrain_bert", "pretrain_t5", "pretrain_mamba"),
+    needs=(*_LAYOUT, "--micro-batch-size", "--global-batch-size"),
     fields={
         **d.number("batch_size", "--micro-batch-size"),
         **d.number("global_batch_size", "--global-batch-size"),

@@ -49,10 +49,11 @@ def rewrite(
         edit.carry(option)
     left = {option: edit.reasons.get(option, "") for option in asked if not edit.holds(option)}
     numbers = edit.wanted(only={**{option: asked[option] for option in left}, **edit.stuck})
-    if "tokens" in asked:
-        numbers["tokens"] = asked["tokens"]
+    numbers = {**asked, **numbers, **{k: n for k, n in asked.items() if k in _LENGTHS}}
     if "tokens" in asked or isinstance(asked.get("warmup"), str):
         left.pop("seq_len", None)  # it has served, to turn tokens into steps
+    if isinstance(edit.resolved().warmup, str):
+        left.pop("warmup", None)  # the plan says what is lacking to turn tokens into steps
     if edit.stuck:
         left = {option: reason for option, reason in left.items() if option not in BATCH}
     kept = moved and not asked.keys() & {"grad_accum", "global_batch_size"}

@@ -101,6 +101,8 @@ def _conflicts(sources: Sequence[Source], training: Training) -> Iterator[Proble
             used = getattr(training, option)
             if own is None or own is OTHER or used is None or same(option, own, used, training):
                 continue
+            if option == "warmup" and isinstance(used, str):
+                continue
             rivals = BATCH if option in BATCH else (option,)
             later = [
                 s

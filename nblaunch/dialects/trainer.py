@@ -149,6 +149,7 @@ TRAINER = Dialect(
         "--evaluation_strategy",
         TYPE,
     ),
+    unless=("--train_batch_size", "--batch_size"),
     fields={
         **d.number("batch_size", "--per_device_train_batch_size", "--per_gpu_train_batch_size"),
         **d.number("grad_accum", "--gradient_accumulation_steps"),

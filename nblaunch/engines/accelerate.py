@@ -18,8 +18,18 @@ MODES = {
     "multi_gpu": "MULTI_GPU",
     "tpu": "XLA",
 }
-_SECTIONS = ("deepspeed_config", "fsdp_config", "parallelism_config", "megatron_lm_config")
-_SECTIONS += ("mpirun_config",)
+_DEVICES = ("CPU", "NPU", "MLU", "SDAA", "MUSA", "XPU", "HPU", "NEURON")
+_CHOICES = {
+    MODE: ("NO", *MODES.values(), *(f"MULTI_{device}" for device in _DEVICES)),
+    "mixed_precision": ("no", "fp16", "bf16", "fp8"),
+}
+_SECTIONS = (
+    "deepspeed_config",
+    "fsdp_config",
+    "parallelism_config",
+    "megatron_lm_config",
+    "mpirun_config",
+)
 # What a YAML may not set beside a DeepSpeed JSON file.
 _THE_JSONS_OWN = (
     "gradient_accumulation_steps",
@@ -56,9 +66,11 @@ class Accelerate(Engine):
 
     def use_yaml(self, yaml: Settings) -> None:
         self.yaml = yaml
-        for key, word in ((MODE, "NO"), ("mixed_precision", "no")):
-            if yaml.get(key) is False:  # YAML's reading of a bare `no`, on which Accelerate fails
-                yaml.set(key, word)
+        for key, words in _CHOICES.items():
+            typed = "no" if yaml.get(key) is False else yaml.get(key)  # YAML reads a bare `no` so
+            for word in words:
+                if word.lower() == str(typed).lower() and word != yaml.get(key):
+                    yaml.set(key, word)
 
     def _typed(self, key: str) -> Any:
         return super().get(key)
@@ -118,6 +130,9 @@ class Accelerate(Engine):
         if nodes > 1 and self.get(MODE) == "DEEPSPEED" and not self.find("deepspeed_hostfile"):
             self.set("deepspeed_multinode_launcher", "standard")
 
+    def lacks_master(self) -> bool:
+        return not self.find("main_process_ip", "deepspeed_hostfile", "mpirun_hostfile")
+
     def port(self) -> int | None:
         alone = self.get(MODE) in (None, "NO") and self.nproc() == "1"
         return 0 if alone else super().port()
@@ -152,11 +167,19 @@ class Accelerate(Engine):
             message = f"{count(total, 'rank')} do not divide among {nodes} machines."
             fix = Fix(f"Use {fit * nodes} ranks", {"nproc": fit})
             yield error(f"{message} Use {fit * nodes}.", "nproc", fix)
-        if self.yaml and self.yaml.get(MODE) is None:
-            yield error(f"{self.yaml.label(MODE)} is missing. Add it, as in `{MODE}: MULTI_GPU`.")
-        if self.yaml and self.get(MODE) == "DEEPSPEED" and self.find("deepspeed_config_file"):
+        if self.yaml:
+            yield from self._yaml_problems(self.yaml)
+
+    def _yaml_problems(self, yaml: Settings) -> Iterator[Problem]:
+        if yaml.get(MODE) is None:
+            yield error(f"{yaml.label(MODE)} is missing. Add it, as in `{MODE}: MULTI_GPU`.")
+        for key, words in _CHOICES.items():
+            if yaml.get(key) not in (None, *words):
+                listed = ", ".join(words[:5])
+                yield error(f"{yaml.label(key)} is {yaml.get(key)!r}. Use one of {listed}.")
+        if self.get(MODE) == "DEEPSPEED" and self.find("deepspeed_config_file"):
             for key in _THE_JSONS_OWN:
                 overridden = key == "mixed_precision" and self._typed(key)
                 if (found := self._yaml_key(key)) and not overridden:
                     message = "Accelerate refuses it beside a DeepSpeed JSON file."
-                    yield error(f"{self.yaml.label(found)}: {message} Set it in the JSON only.")
+                    yield error(f"{yaml.label(found)}: {message} Set it in the JSON only.")

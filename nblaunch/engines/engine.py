@@ -17,6 +17,7 @@ class Engine(Settings):
     """Its keys are its parser's names for its flags, such as `nproc_per_node`."""
 
     title: ClassVar[str]
+    elastic: ClassVar[bool] = False  # it takes a range of nodes
     size_keys: ClassVar[tuple[str, str]]  # the flags for the ranks and for the nodes
     options: ClassVar[Mapping[str, str]]  # our options that are one flag each, and those flags
 
@@ -58,6 +59,10 @@ class Engine(Settings):
 
     def node_rank(self) -> int:
         return self.whole(self.options["node_rank"]) or 0
+
+    def lacks_master(self) -> bool:
+        """Whether several nodes would have no address to meet at."""
+        return False
 
     def port(self) -> int | None:
         """The port that the flags fix. 0 if the launcher finds a free one by itself."""

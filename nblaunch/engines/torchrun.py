@@ -14,6 +14,7 @@ _ENDPOINT = re.compile(r"(.*?)(?::(\d+))?")
 
 class Torchrun(Engine):
     title = "torchrun"
+    elastic = True
     size_keys = ("nproc_per_node", "nnodes")
     options: ClassVar[Mapping[str, str]] = {
         "node_rank": "node_rank",

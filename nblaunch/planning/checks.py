@@ -66,7 +66,7 @@ def sharding_on_cpu(what: str, program: Program) -> Iterator[Problem]:
         yield warning(
             f"{message} This program patches Accelerate, so it runs as it is.", "strategy"
         )
-    elif not program.shards_by_config:
+    elif program.may_use_accelerate and not program.shards_by_config:
         advice = (
             "Use --strategy ddp, or get the Accelerator from nblaunch.config().accelerator(), "
             "which does shard on a CPU. If the program patches Accelerate, give --no-check."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nblaunch.dialects import accelerate, deepspeed
-from nblaunch.dialects.dialect import Dialect
+from nblaunch.dialects.dialect import DEEPSPEED_FLAGS, Dialect
 from nblaunch.dialects.documents import LARGEST, Document
 from nblaunch.dialects.sources import BATCH, Source
 from nblaunch.dialects.trainer import TRAINER
@@ -79,7 +79,8 @@ class Configs:
         if kind == "deepspeed" and options.config_file:
             self._use_deepspeed(options.config_file)
         if (config := self.deepspeed()) and self._by_launcher():
-            self._count_accumulation(config)
+            # Accelerate takes a missing accumulation for 1, where DeepSpeed would derive it.
+            config.data.setdefault(deepspeed.ACCUMULATION, 1)
 
     def _open_yaml(self, chosen: str | None, options: Options) -> None:
         if (engine := self._accelerate) is None:
@@ -111,14 +112,9 @@ class Configs:
         else:
             self._loose = name
 
-    @staticmethod
-    def _count_accumulation(config: Document) -> None:
-        """Accelerate takes a missing accumulation for 1, where DeepSpeed would derive it."""
-        config.data.setdefault(deepspeed.ACCUMULATION, 1)
-
     def _program_key(self) -> str | None:
         arguments = self._command.arguments
-        for key in (self._dialect or Dialect(name="", fields={})).deepspeed:
+        for key in self._dialect.deepspeed if self._dialect else DEEPSPEED_FLAGS:
             name = arguments.get(key)
             bare = self._dialect is not TRAINER and key == "--deepspeed"  # it may be a switch
             if isinstance(name, str) and (name.endswith(".json") or not bare) and "{" not in name:

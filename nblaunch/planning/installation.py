@@ -62,7 +62,7 @@ def find_module(module: str, folders: list[str]) -> str | None:
 
 
 def _hooks_find(name: str) -> bool:
-    finders = (finder for finder in sys.meta_path if finder is not PathFinder)
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
     return bool(name) and any(finder.find_spec(name, None) for finder in finders)
 
 

@@ -73,6 +73,9 @@ def place(command: Command, options: Options, visible: tuple[Gpu, ...]) -> Place
         else:
             message = f"{engine.title} has nothing like {OPTIONS[option].flag}. Leave it out."
             placement.problems.append(error(message, option, Fix("Leave it out", {option: None})))
+    if placement.nodes > 1 and engine.lacks_master() and not (options.hosts or options.slurm):
+        message = f"On several nodes {engine.title} needs node 0's address. Give --master-addr."
+        placement.absent.append(error(message, "master_addr"))
     placement.problems += _check_nodes(placement, engine, options)
     return placement
 
@@ -146,7 +149,7 @@ def _check_nodes(placement: Placement, engine: Engine, options: Options) -> Iter
         yield error(f"{message} Use {placement.world}.", "num_processes", fix)
     if isinstance(placement.nnodes, str):
         fix = Fix(f"Use {count(nodes, 'node')}", {"nnodes": nodes})
-        if engine.size_keys[1] == "nnodes":
+        if engine.elastic:
             message = f"With {placement.nnodes} nodes the global batch is not fixed: it grows with"
             yield warning(f"{message} each node. The plan shows it for {nodes}.", "nnodes", fix)
         else:
@@ -195,4 +198,5 @@ def _is_busy(port: int) -> bool:
 def _free_port(seed: str) -> int:
     """Jobs that start together find the same ports free, so each searches from its own place."""
     start = zlib.crc32(seed.encode()) % len(_PORTS)
-    return next(port for port in (*_PORTS[start:], *_PORTS[:start]) if not _is_busy(port))
+    ports = (_PORTS[(start + offset) % len(_PORTS)] for offset in range(len(_PORTS)))
+    return next(port for port in ports if not _is_busy(port))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from nblaunch.dialects import sources
 from nblaunch.dialects.dialect import Context
 from nblaunch.dialects.known import recognise
+from nblaunch.dialects.plain import PLAIN
 from nblaunch.dialects.rewriting import rewrite
 from nblaunch.dialects.trainer import TRAINER
 from nblaunch.planning import checks, outputs
@@ -58,6 +59,9 @@ class _Planner:
             machine = look(command.installation.python, environ)
         self.program = Program(spec.target, command, self.cwd)
         self.dialect = recognise(command.entry, command.arguments)
+        unmarked = self.dialect in (None, PLAIN) and command.arguments.names()
+        if unmarked and not spec.target.shipped and self.program.parses_for_trainer:
+            self.dialect = TRAINER
         self.configs = Configs(command, self.dialect, self.files, options)
         self.placement = placement = place(command, options, machine.gpus)
         # A program that looks for GPUs itself must find none when it was put on the CPU.
@@ -94,7 +98,10 @@ class _Planner:
             *self._no_checkpoint(own_folder),
             *self._absent(training),
         ]
-        env = {**self._variables(own_folder), **engine.finish(placement.world, placement.on_cpu)}
+        env = self._for_cpu(training) if placement.on_cpu else {}
+        env |= engine.finish(placement.world, placement.on_cpu)
+        if self.dialect is TRAINER and own_folder:
+            env[variables.TRAINER_OUTPUT] = own_folder
         loopback = self._loopback()
         problems += choose_port(engine, placement, options, loopback, self.run.path.name)
         problems += engine.problems()
@@ -177,15 +184,16 @@ class _Planner:
         if resumes and not self.command.arguments.find("--resume_from_checkpoint"):
             yield warning(f"{folder} has no whole checkpoint, so the job starts anew.", "resume")
 
-    def _variables(self, own_folder: str | None) -> dict[str, str]:
-        env = {}
-        # Without this each CPU rank of Accelerate trains alone. With it, DeepSpeed never engages.
-        patched = self.options.no_check or (self.configs.mode() and self.program.patches_accelerate)
-        if self.placement.on_cpu and not (self.configs.mode() == "DEEPSPEED" and patched):
-            env["ACCELERATE_USE_CPU"] = "true"
-        if self.dialect is TRAINER and own_folder:
-            env[variables.TRAINER_OUTPUT] = own_folder
-        return env
+    def _for_cpu(self, training: Training) -> dict[str, str]:
+        """Edit the command for CPU ranks, and give the variables that they need."""
+        arguments = self.command.arguments
+        if self.dialect is TRAINER and arguments.on("--bf16") and self.program.parses_for_trainer:
+            arguments.switch("--use_cpu", True)  # or it refuses bf16
+        if self._sharder(training) == "DeepSpeed" and (
+            self.options.no_check or self.program.patches_accelerate
+        ):
+            return {}  # with the variable, DeepSpeed never engages, patched or not
+        return {"ACCELERATE_USE_CPU": "true"}  # without it, each rank of Accelerate trains alone
 
     def _loopback(self) -> bool:
         """Whether nothing outside this machine has to reach a launcher whose command is ours."""

@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 
 from nblaunch.planning.command import Command
@@ -18,6 +19,9 @@ _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+\(?([\w.,
 _READS_CONFIG = re.compile(r"\bnblaunch\s*\.\s*config\b|from nblaunch import|import nblaunch as")
 _SHARDS_BY_CONFIG = re.compile(r"\.(accelerator|training_arguments|wrap|deepspeed_config)\(")
 _PATCHES_ACCELERATE = re.compile(r"_prepare_backend|_shared_state|AcceleratorState\.__init__")
+_PARSES_FOR_TRAINER = re.compile(r"HfArgumentParser|TrlParser")
+_RUNS_OTHER_CODE = {"importlib", "runpy", "subprocess"}
+_WITHOUT_ACCELERATE = {*sys.stdlib_module_names, "deepspeed", "nblaunch", "numpy", "torch", "yaml"}
 
 
 class Program:
@@ -51,18 +55,35 @@ class Program:
     def patches_accelerate(self) -> bool:
         return bool(_PATCHES_ACCELERATE.search(self._text))
 
+    @property
+    def parses_for_trainer(self) -> bool:
+        """Whether it takes every flag of Trainer, and not only some of the same names."""
+        return bool(_PARSES_FOR_TRAINER.search(self._text)) and "Trainer(" in self._text
+
+    @property
+    def may_use_accelerate(self) -> bool:
+        """False only if all its text is at hand, and imports nothing that could lead there."""
+        if self._target.shipped or not self._text:
+            return True
+        packages = {name.partition(".")[0] for name in _imports(self._text)} - {""}
+        others = packages - (_WITHOUT_ACCELERATE - _RUNS_OTHER_CODE)
+        return any(find_module(name, self._own_folders()) is None for name in others)
+
+    def _own_folders(self) -> list[str]:
+        beside = os.path.dirname(os.path.join(self._cwd, self._command.entry))
+        return [beside, *self._command.installation.own_folders]
+
     @functools.cached_property
     def _text(self) -> str:
         """Its source, with that of the user's own modules that it imports."""
         if self._target.shipped:
             return self._target.source or ""
-        entry, folders = self._command.entry, self._command.installation.own_folders
+        entry, folders = self._command.entry, self._own_folders()
         if self._command.is_module:
             installed = self._command.installation.folders()
             paths = [find_module(name, installed) for name in (entry, f"{entry}.__main__")]
         else:
             paths = [os.path.join(self._cwd, entry)]
-            folders = [os.path.dirname(os.path.join(self._cwd, entry)), *folders]
         texts: dict[str, str] = {}
         while paths and len(texts) < _MOST_FILES:
             path = paths.pop(0)

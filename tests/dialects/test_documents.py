@@ -8,7 +8,7 @@ from nblaunch.errors import LaunchError
 
 EXPECTED = {"url": "http://a/#b,}", "optimizer": {"lr": 1e-4}}
 TEXTS = {
-    "a.json": '{\n  "url": "http://a/#b,}", // café\n  /* a\n b */ "optimizer": {"lr": 1e-4,},\n}\n',
+    "a.json": '{\n  "url": "http://a/#b,}", // café\n  /* a\n b */ "optimizer": {"lr": 1e-4,},\n}',
     "a.yaml": "---\nurl: 'http://a/#b,}'  # café\noptimizer:\n  lr: 1e-4\n",
 }
 
@@ -22,6 +22,11 @@ def test_a_file_reads_the_same_however_it_was_saved(name, newline, encoding):
     assert (json.loads if name == "a.json" else yaml.safe_load)(document.text()) == EXPECTED
     assert document.portable == (name == "a.yaml" and encoding == "utf-8")
     assert document.label("optimizer.lr") == f"{name}, line 4: optimizer.lr"
+
+
+def test_spaces_pasted_from_a_web_page_are_spaces():
+    document = Document("a.yaml", "a:\n\xa0\xa0b:\xa01\n".encode())
+    assert (document.data, document.portable) == ({"a": {"b": 1}}, False)
 
 
 @pytest.mark.parametrize(

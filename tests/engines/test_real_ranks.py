@@ -19,7 +19,8 @@ REPORT = """
     seen = {{name: value for name, value in vars(parser.parse_args()).items() if value}}
     if "deepspeed_config" in seen:
         seen["config"] = json.load(open(seen["deepspeed_config"]))
-    json.dump({{**seen, "world": os.environ["WORLD_SIZE"]}}, open(os.environ["RANK"] + ".json", "w"))
+    seen["world"] = os.environ["WORLD_SIZE"]
+    json.dump(seen, open(os.environ["RANK"] + ".json", "w"))
 """
 ACCELERATED = """
     import json, torch
@@ -36,7 +37,12 @@ ACCELERATED = """
     )
     json.dump(seen, open(f"{accelerator.process_index}.json", "w"))
 """
-SYNCHRONISED = dict(world=2, precision="bf16", wrapper="DistributedDataParallel", gradient=1.5)
+SYNCHRONISED = {
+    "world": 2,
+    "precision": "bf16",
+    "wrapper": "DistributedDataParallel",
+    "gradient": 1.5,
+}
 TRAINER = """
     import os, torch
     from transformers import HfArgumentParser, Trainer, TrainerCallback, TrainingArguments
@@ -48,7 +54,8 @@ TRAINER = """
     class Watch(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-            print("seen", attempt, state.global_step, args.world_size, args.learning_rate, args.bf16)
+            settings = args.world_size, args.learning_rate, args.bf16
+            print("seen", attempt, state.global_step, *settings)
             if (attempt, state.global_step) == ("0", 2):
                 torch.distributed.barrier()
                 os._exit(3)
@@ -81,7 +88,7 @@ def test_torchrun_runs_on_fewer_ranks_and_off_a_busy_port_with_old_openrlhf_flag
             lr=0.5,
             batch_size=4,
         )
-        expected = dict(train_batch_size="64", micro_train_batch_size="4", learning_rate="0.5")
+        expected = {"train_batch_size": "64", "micro_train_batch_size": "4", "learning_rate": "0.5"}
         assert reports(job) == [{**expected, "log": "x", "world": "2"}] * 2
 
 
@@ -131,7 +138,7 @@ def test_a_restarted_trainer_script_goes_on_from_its_checkpoint():
     write("train.py", TRAINER)
     flags = "--per_device_train_batch_size 2 --max_steps 4 --save_steps 2 --output_dir out"
     job = nblaunch.launch(
-        f"train.py {flags} --disable_tqdm", nproc=2, lr=0.25, precision="bf16", max_restarts=1
+        f"train.py {flags} --disable_tqdm 1", nproc=2, lr=0.25, precision="bf16", max_restarts=1
     )
     assert job.wait(2 * PATIENCE).state == "succeeded", job.logs()
     seen = [line for line in job.logs(rank=1).splitlines() if line.startswith("seen")]

@@ -183,10 +183,10 @@ def test_a_deepspeed_file_becomes_trainers_own_flag():
 
 
 def test_a_file_that_accelerate_would_reject_is_run_from_a_clean_copy():
-    text = "distributed_type: NO\r\nmixed_precision: no\r\n"
+    text = "distributed_type: multi_gpu\r\nnum_processes: 2\r\nmixed_precision: no\r\n"
     Path("a.yaml").write_bytes(text.encode("utf-16"))
-    result = plan("accelerate launch --config_file a.yaml train.py")
-    clean = {"distributed_type": "NO", "mixed_precision": "no"}
+    result = plan("--dry-run accelerate launch --config_file a.yaml train.py")
+    clean = {"distributed_type": "MULTI_GPU", "num_processes": 2, "mixed_precision": "no"}
     assert yaml.safe_load(copy_of(result, "a.yaml")) == clean
     assert launcher(result) == f"launch --config_file {next(iter(result.files))}"
 
@@ -200,6 +200,8 @@ def test_a_file_that_accelerate_would_reject_is_run_from_a_clean_copy():
             "ds.json, line 3: zero_optimization.stage is 7",
         ),
         ('{\n"train_batch_size": "many"}', "ds.json, line 2: train_batch_size is 'many'"),
+        ('{"distributed_type": "FSDP2"}', "line 1: distributed_type is 'FSDP2'"),
+        ('{"distributed_type": "NO", "mixed_precision": "half"}', "mixed_precision is 'half'"),
         ('{"model": 1}', "neither an Accelerate config"),
     ],
 )

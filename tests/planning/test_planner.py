@@ -91,6 +91,12 @@ def test_an_option_is_not_refused_if_the_program_reads_config():
     assert (config["warmup"], config["lr"]) == (5, 2)
 
 
+def test_a_trainer_script_is_known_by_its_source_too():
+    Path("train.py").write_text("args = HfArgumentParser(TrainingArguments)\nTrainer(args)\n")
+    result = plan("--lr 0.5 --precision bf16 train.py --output_dir out")
+    assert arguments(result) == "--output_dir out --bf16 --learning_rate 0.5 --use_cpu"
+
+
 def test_a_launchers_own_flag_on_the_line_selects_its_engine():
     result = plan("-n 2 --dynamo_backend eager --monitor-interval 1", cell="")
     assert result.engine == "accelerate"
@@ -174,6 +180,13 @@ def test_a_program_that_shards_on_a_cpu_by_itself_may_run():
     assert (errors(patched), "ACCELERATE_USE_CPU" in patched.env) == ("", False)
 
 
+@pytest.mark.parametrize(("imports", "refused"), [("deepspeed, os", False), ("trl", True)])
+def test_sharding_is_not_refused_for_a_program_that_cannot_reach_accelerate(imports, refused):
+    Path("train.py").write_text("import parts\n")
+    Path("parts.py").write_text(f"import {imports}\n")
+    assert bool(plan("accelerate launch --use_deepspeed train.py").errors) == refused
+
+
 def test_gpus_are_chosen_among_the_visible_ones():
     assert numbers(plan("train.py", gpus(4)), "nproc", "device") == (4, "cuda")
     assert numbers(plan("--devices 3,1 train.py", gpus(4)), "nproc", "gpus") == (2, ("3", "1"))
@@ -189,6 +202,14 @@ def test_gpus_are_chosen_among_the_visible_ones():
 
 def test_gpu_memory_that_the_kernel_holds_is_a_warning():
     assert "holds 2.0 GiB of GPU 0" in warnings(plan("train.py", gpus(1, held_bytes=2 << 30)))
+
+
+def test_accelerate_on_several_nodes_needs_an_address():
+    line = "--engine accelerate -n 2 --nnodes 2 --node-rank 1 train.py"
+    assert "needs node 0's address" in errors(plan(line))
+    result = plan(line, master_addr="head")
+    assert (result.problems, result.node_rank, result.loopback) == ((), 1, False)
+    assert "--num_machines=2 --num_processes=4 --machine_rank=1" in launcher(result)
 
 
 def test_elastic_nodes_get_a_rendezvous_and_a_warning():
