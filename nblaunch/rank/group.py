@@ -43,15 +43,8 @@ def _run_cell(run: RunFolder, home: RunFolder, argv: list[str], held: set[str]) 
     _write_to(run)
     report_start(run)
     halting = Halting(run, int(os.environ.get("WORLD_SIZE", 1)))
-    pid = os.getpid()
-    try:
-        succeeded = run_shipped(run.code, argv, run.result(own_rank()), held)
-    except SystemExit as exit:
-        if os.getpid() != pid:  # a process that the cell has forked
-            raise
-        if not (succeeded := not exit.code):
-            sys.excepthook(SystemExit, exit, None)
-    metrics.reset()
+    succeeded = run_shipped(run.code, argv, run.result(own_rank()), held)
+    metrics.reset()  # it writes what is still on its way from a GPU
     sys.stdout.flush()
     halting.finish("interrupted" if halting.interrupted else "succeeded" if succeeded else "failed")
     _write_to(home)

@@ -14,7 +14,7 @@ def main() -> None:
     code, *argv = sys.argv[1:]
     run = run_folder()
     clear_main()
-    if not run_shipped(Path(code).absolute(), argv, run and run.result(own_rank()), set()):
+    if not run_shipped(Path(code).absolute(), argv, run and run.result(own_rank())):
         sys.exit(1)
 
 

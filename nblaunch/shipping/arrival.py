@@ -7,11 +7,9 @@ from collections.abc import Container, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from nblaunch.shipping.buffers import Incoming
-
-VALUES = "values.pickle"
 
 
 @dataclass(kw_only=True)
@@ -31,12 +29,10 @@ class Arrival:
         assert self.buffers
         return self.buffers.span(number)
 
-    def load(self, file: BinaryIO, count: int = 1) -> list[Any]:
-        """Load the values that one pickler has dumped, one after another."""
+    def load(self, unpickler: pickle.Unpickler) -> Any:
         token = current.set(self)
         try:
-            unpickler = pickle.Unpickler(file)
-            return [unpickler.load() for _ in range(count)]
+            return unpickler.load()
         finally:
             current.reset(token)
 

@@ -15,6 +15,7 @@ from nblaunch.shipping.buffers import Outgoing
 from nblaunch.shipping.contents import CELL, Contents, Past
 from nblaunch.shipping.importing import is_installed
 from nblaunch.shipping.obstacles import Unsendable
+from nblaunch.shipping.parts import Parts
 from nblaunch.shipping.pickling import Pickler, weigh
 from nblaunch.shipping.reach import Read
 from nblaunch.shipping.sources import Sources
@@ -32,10 +33,16 @@ _PLAIN = (ModuleType, str, bytes, int, float, type(None))  # they lead to no fun
 
 class Packer(Pickler):
     def __init__(
-        self, file: Any, namespace: Mapping[str, Any], folder: Path, contents: Contents, past: Past
+        self,
+        parts: Parts,
+        namespace: Mapping[str, Any],
+        folder: Path,
+        contents: Contents,
+        past: Past,
     ) -> None:
         self.outgoing = Outgoing()
-        super().__init__(file, namespace, self.outgoing)
+        super().__init__(parts, namespace, self.outgoing)
+        self._parts = parts
         self.sources = Sources(folder)
         self.reads_later: set[str] = set()
         self._contents = contents
@@ -61,17 +68,18 @@ class Packer(Pickler):
                 self.add(read.name, names[read.name], names)
 
     def add(self, name: str, value: Any, pickled: Any) -> None:
+        self._parts.turn()
         try:
             self.send(pickled)
         except Unsendable as error:
             raise LaunchError(_refusal(error, name, value)) from None
-        self._contents.pickles += 1
 
     def finish(self) -> None:
         contents = self._contents
         modules = (self._imports | self._modules).difference(_REBUILDERS)
         packages = {name.partition(".")[0] for name in modules}
         contents.packages = sorted(packages - {"", "__main__", "builtins", "cloudpickle"})
+        contents.pickles = self._parts.count
         contents.submodules = self._submodules()
         contents.sources = [name for name in self.sources.files.values() if name != CELL]
         contents.classes = self.sources.classes()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from nblaunch.errors import LaunchError
-from nblaunch.shipping.arrival import VALUES
 from nblaunch.shipping.contents import (
     CELL,
     NO_PAST,
@@ -22,6 +21,7 @@ from nblaunch.shipping.contents import (
 )
 from nblaunch.shipping.importing import path_additions
 from nblaunch.shipping.packer import Packer
+from nblaunch.shipping.parts import Parts, link_unchanged
 from nblaunch.shipping.reach import reach
 from nblaunch.shipping.syntax import check_cell, compile_node, parse_cell
 
@@ -78,10 +78,12 @@ def _packing(
 ) -> Iterator[Packer]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / VALUES).open("wb") as file:
-            packer = Packer(file, namespace, folder, contents, past)
+        with contextlib.closing(Parts(folder, "wb")) as parts:
+            packer = Packer(parts, namespace, folder, contents, past)
             yield packer
         packer.outgoing.write(folder, past.folders[::-1])
+        if past.folders:
+            link_unchanged(folder, past.folders)
         packer.finish()
         contents.path_before, contents.path_after = path_additions()
         contents.write(folder)

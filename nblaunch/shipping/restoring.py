@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
 import sys
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from nblaunch.shipping.arrival import VALUES, Arrival
+from nblaunch.shipping.arrival import Arrival
 from nblaunch.shipping.buffers import Incoming
 from nblaunch.shipping.contents import Contents
 from nblaunch.shipping.importing import prepare_imports
+from nblaunch.shipping.parts import Parts
 from nblaunch.shipping.sources import show_classes
 from nblaunch.shipping.spawning import serve_spawned_processes
 
@@ -28,8 +31,11 @@ def restore(folder: str | os.PathLike[str], *, kept: Container[str] = ()) -> lis
     serve_spawned_processes()
     buffers = Incoming(folder, mapped=True)
     arrival = Arrival(namespace=namespace, kept=kept, folder=folder, buffers=buffers, to_gpu=True)
-    with (folder / VALUES).open("rb") as file:
-        values = arrival.load(file, contents.pickles)
+    with contextlib.closing(Parts(folder, "rb")) as parts:
+        unpickler, values = pickle.Unpickler(parts), []
+        for _ in range(contents.pickles):
+            parts.turn()
+            values.append(arrival.load(unpickler))
     for names in () if contents.function else values:
         arrival.install(names)
     show_classes(namespace, {name: folder / file for name, file in contents.classes.items()})

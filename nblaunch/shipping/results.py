@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import shutil
 import sys
 from collections import Counter
@@ -13,12 +14,12 @@ from typing import Any
 
 from nblaunch.errors import LaunchError
 from nblaunch.shipping import definitions
-from nblaunch.shipping.arrival import VALUES, Arrival
+from nblaunch.shipping.arrival import Arrival
 from nblaunch.shipping.buffers import LARGE, Incoming, Outgoing
 from nblaunch.shipping.obstacles import Unsendable
 from nblaunch.shipping.pickling import Pickler, weigh
 
-_REFUSAL = "refusal.txt"
+_VALUE, _REFUSAL = "value.pickle", "refusal.txt"
 
 
 def save_result(value: Any, folder: Path, from_kernel: Mapping[str, int]) -> None:
@@ -27,7 +28,7 @@ def save_result(value: Any, folder: Path, from_kernel: Mapping[str, int]) -> Non
     aside.mkdir(parents=True, exist_ok=True)
     refusal = ""
     try:
-        with (aside / VALUES).open("wb") as file:
+        with (aside / _VALUE).open("wb") as file:
             buffers = Outgoing()
             pickler = _ResultPickler(file, buffers, from_kernel, str(folder.parent))
             pickler.send(value)
@@ -59,8 +60,9 @@ def load_result(folder: Path, namespace: Mapping[str, Any] | None = None) -> Any
     try:
         buffers = Incoming(folder, mapped=False)
         arrival = Arrival(namespace={"__name__": "__main__"}, own=own, buffers=buffers)
-        with (folder / VALUES).open("rb") as file:
-            value, left_out = arrival.load(file, 2)
+        with (folder / _VALUE).open("rb") as file:
+            unpickler = pickle.Unpickler(file)
+            value, left_out = arrival.load(unpickler), arrival.load(unpickler)
     except Exception as error:  # loading runs the user's code and imports
         raise LaunchError(
             f"The result in {folder} cannot be loaded here ({type(error).__name__}: {error}). "

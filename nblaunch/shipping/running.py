@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+import os
 import sys
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
@@ -28,32 +29,37 @@ def clear_main() -> None:
     namespace.update(dict.fromkeys(("__doc__", "__package__", "__loader__", "__spec__")))
 
 
-def run_shipped(folder: Path, argv: Sequence[str], result: Path | None, held: set[str]) -> bool:
+def run_shipped(
+    folder: Path, argv: Sequence[str], result: Path | None, held: set[str] | None = None
+) -> bool:
     """Run the code and save its result. Give False if it raised, after `sys.excepthook` has run.
 
-    The names in `held` are not replaced by the kernel's, and those that the code assigns join them.
+    A rank that lives on gives `held`: names that the kernel's do not replace, and that those which
+    the code assigns will join. There, `sys.exit` ends only the code.
     """
     namespace = vars(sys.modules["__main__"])
     contents = Contents.read(folder)
     namespace["__file__"] = filename = str(folder / CELL)
     sys.argv[:] = [filename, *argv]
     from_kernel: dict[str, int] | None = None
-    reached = math.inf
+    reached, pid, kept = math.inf, os.getpid(), held or ()
     try:
-        call = restore(folder, kept=held)
-        from_kernel = {name: id(value) for name, value in namespace.items() if name not in held}
+        call = restore(folder, kept=kept)
+        from_kernel = {name: id(value) for name, value in namespace.items() if name not in kept}
         value = _execute(folder / CELL, contents.future_flags, call)
     except BaseException as error:
         traceback = error.__traceback__ = _without_our_frames(error.__traceback__)
         reached = traceback.tb_lineno if traceback else 0
-        if isinstance(error, SystemExit):
+        if isinstance(error, SystemExit) and (held is None or os.getpid() != pid):
             raise
+        if isinstance(error, SystemExit) and not error.code:
+            return True
         if isinstance(error, NameError) and error.name in contents.left_out:
             error.args = (f"{error}. The notebook's {contents.left_out[error.name]}",)
         sys.excepthook(type(error), error, traceback)
         return False
     finally:
-        if from_kernel is not None:
+        if held is not None and from_kernel is not None:
             held.update(name for name, line in contents.rebinds.items() if line < reached)
             held.update(n for n, now in list(namespace.items()) if from_kernel.get(n) != id(now))
             held.intersection_update(list(namespace))

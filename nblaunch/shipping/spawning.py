@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import pickle
 import sys
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
@@ -60,4 +61,5 @@ def _reduce(_pickler: Any, value: Any) -> Any:
 def _load(data: bytes) -> Any:
     serve_spawned_processes()
     namespace = vars(sys.modules["__main__"])
-    return Arrival(namespace=namespace, kept=namespace, own=namespace).load(io.BytesIO(data))[0]
+    arrival = Arrival(namespace=namespace, kept=namespace, own=namespace)
+    return arrival.load(pickle.Unpickler(io.BytesIO(data)))

@@ -79,6 +79,7 @@ class Cell:
         self._run.ask(SETUP, json.dumps([order.spec.target.args, config]))
         self._group.begin(self._turn)
         self._begun = True
+        self._tell(state="running")
 
     def _follow(self, group: Status) -> Ending | None:
         ranks = positions(self._ranks)

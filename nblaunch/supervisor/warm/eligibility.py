@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from nblaunch.shipping.contents import Contents, imported_packages, shipped_text
 from nblaunch.supervisor import environment
 from nblaunch.supervisor.order import Order
 
@@ -35,8 +36,6 @@ def no_helper(environ: Mapping[str, str]) -> str:
 def never_warm(order: Order) -> str:
     """Why this job starts cold whatever the helper holds; empty if it need not."""
     options, command = order.spec.options, order.plan.command
-    if order.group:
-        return "its ranks are running already"
     if options.cold:
         return "--cold was given"
     if options.hosts or options.slurm:
@@ -59,19 +58,19 @@ def search_path(order: Order) -> list[Path]:
     cwd = Path(order.plan.cwd)
     script = cwd / (order.plan.entry or "")
     entries = environment.python_path({**order.environ, **order.plan.env})
-    return [script.resolve().parent if script.is_file() else cwd, *(cwd / e for e in entries)]
+    added = Contents.read(order.run.code).path if order.spec.target.shipped else []
+    first = script.resolve().parent if script.is_file() else cwd
+    return list(dict.fromkeys([first, *(cwd / entry for entry in entries), *added]))
 
 
 def own_code(order: Order) -> str:
     """The text of the program and of the user's modules that it imports, as far as text tells."""
-    entry, roots = order.plan.entry or "", search_path(order)
+    entry = order.plan.entry or ""
+    roots = [root for root in search_path(order) if root.name != "site-packages"]
     if order.spec.target.shipped:
-        from nblaunch.shipping.contents import imported_packages, local_modules, shipped_text
-
-        code = order.run.code
-        imports = "".join(f"\nimport {name}" for name in imported_packages(code))
-        texts, pending = [shipped_text(code) + imports], list(local_modules(code))
-        pending += _imported_files(texts[0], roots)
+        imports = "".join(f"\nimport {name}" for name in imported_packages(order.run.code))
+        texts = [shipped_text(order.run.code) + imports]
+        pending = list(_imported_files(texts[0], roots))
     else:
         texts, pending = [], [Path(order.plan.cwd, entry), *_module_files(entry, roots)]
     seen: set[Path] = set()
@@ -92,7 +91,8 @@ def imported_names(text: str) -> Iterator[str]:
 
 def _imported_files(text: str, roots: list[Path]) -> Iterator[Path]:
     for name in set(imported_names(text)):
-        yield from _module_files(name, roots)
+        if not name.startswith("nblaunch"):
+            yield from _module_files(name, roots)
 
 
 def _module_files(name: str, roots: list[Path]) -> Iterator[Path]:
