@@ -103,7 +103,8 @@ class CellDraft(_Grouped):
 
     def _hand_over(self, order: Order, lock: int) -> None:
         assert self._job
-        super()._hand_over(replace(order, group=str(self._job.dir)), lock)
+        spec = order.spec.updated(cold=self._job.spec.options.cold)
+        super()._hand_over(replace(order, spec=spec, group=str(self._job.dir)), lock)
 
 
 def _living(name: str, folder: str) -> Job | None:

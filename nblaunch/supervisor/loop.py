@@ -122,7 +122,7 @@ class Supervisor:
 
     def _notes(self, judge_unread: bool) -> tuple[str, ...]:
         notes = [*self._driver.notes, *(event["text"] for event in self._ranks.events("note"))]
-        if judge_unread:
+        if judge_unread and not self._order.group:  # a later cell of a group may read them
             read = {name for event in self._ranks.events("read") for name in event["names"]}
             if flags := unread.unread(self._order.spec, self._order.plan, read):
                 notes.append(unread.sentence(flags))

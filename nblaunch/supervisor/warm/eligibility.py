@@ -65,6 +65,8 @@ def search_path(order: Order) -> list[Path]:
 
 def own_code(order: Order) -> str:
     """The text of the program and of the user's modules that it imports, as far as text tells."""
+    if order.group:  # its ranks are running already, so only its supervisor starts
+        return ""
     entry = order.plan.entry or ""
     roots = [root for root in search_path(order) if root.name != "site-packages"]
     if order.spec.target.shipped:
