@@ -25,7 +25,10 @@ class Change:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Plan(Training):
-    """The training numbers here are resolved: each one that can be derived is filled in."""
+    """What a launch will run: `command`, `problems`, and each number that can be derived.
+
+    Those are `nproc`, `nnodes`, `world_size`, `dp`, and the training options by their Python names.
+    """
 
     engine: str  # torchrun, accelerate, deepspeed, or bash until a script calls one of them
     command: list[str]

@@ -1,4 +1,9 @@
-"""The environment variables by which a job's processes find each other."""
+"""The environment variables by which a job's processes find each other, and those users set."""
+
+from collections.abc import Mapping
+
+from nblaunch.errors import OptionError
+from nblaunch.spec.values import DURATION
 
 RUN = "NBLAUNCH_RUN"  # the run folder; every process of a job has it
 LAUNCH = "NBLAUNCH_LAUNCH"  # set below a launcher: which of the job's launcher calls it is, from 0
@@ -13,3 +18,14 @@ RELAY = "NBLAUNCH_RELAY"  # where a rank gets its stdout and stderr, if a script
 # What `config()` returns, as JSON: the plan's training numbers that are set, and `params`,
 # `device` ("cpu" or "cuda"), `output_dir`, `resume`, `debug_rank` and `deepspeed` (a JSON file).
 CONFIG = "NBLAUNCH_CONFIG"
+
+SILENCE = "NBLAUNCH_SILENCE"  # how long a job may be silent before its stacks are compared
+WARM_IDLE = "NBLAUNCH_WARM_IDLE"  # how long the warm helper waits for a launch; 0 for no helper
+DEFAULT_SECONDS = {SILENCE: 120.0, WARM_IDLE: 1800.0}
+
+
+def seconds(environ: Mapping[str, str], name: str) -> float:
+    try:
+        return float(DURATION.read(environ.get(name) or DEFAULT_SECONDS[name]))
+    except ValueError:
+        raise OptionError(f"{name} takes {DURATION.expects}, not {environ[name]!r}.") from None

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Mapping
 
 from nblaunch.readers.stacks import explain
+from nblaunch.spec import variables
 from nblaunch.store import stacks
 from nblaunch.store.files import append_line, size_of
 from nblaunch.store.folder import RunFolder
 
-DEFAULT_SILENCE = 120.0
-
 
 class Activity:
-    def __init__(self, run: RunFolder, silence: float) -> None:
-        self._run, self._silence = run, silence
+    def __init__(self, run: RunFolder, environ: Mapping[str, str]) -> None:
+        self._run, self._silence = run, variables.seconds(environ, variables.SILENCE)
         self._sizes: dict[str, int] = {}
         self._logged = 0
         self._writer: str | None = None  # the stream that grew last

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 from nblaunch.errors import LaunchError
+from nblaunch.spec.variables import SILENCE, seconds
 from nblaunch.supervisor import environment
 from nblaunch.supervisor.order import Order
 from nblaunch.supervisor.warm import eligibility, link
@@ -16,6 +17,7 @@ _PATIENCE = 0.25  # a helper that is still importing is waited for in the backgr
 
 def start(order: Order, lock: int) -> None:
     """Hand over the order and the run folder's lock, which is so never free in between."""
+    seconds({**order.environ, **order.plan.env}, SILENCE)  # refused here, where someone listens
     reason = eligibility.never_warm(order)
     if not reason:
         link.ensure(order.environ)

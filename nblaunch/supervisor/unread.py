@@ -18,8 +18,7 @@ _DERIVED = {
 }
 
 
-def unread(spec: Spec, plan: Plan, read: Set[str]) -> list[str]:
-    """The flags that have had no effect, given the names that the ranks have read."""
+def _unread(spec: Spec, plan: Plan, read: Set[str]) -> list[str]:
     options = spec.options
     used = {*read, *plan.carried}
     if "batch_size" in used and (plan.grad_accum == 1 or "grad_accum" in used):
@@ -36,7 +35,11 @@ def unread(spec: Spec, plan: Plan, read: Set[str]) -> list[str]:
     return flags + [f"--set {name}" for name in params if f"params.{name}" not in used]
 
 
-def sentence(flags: list[str]) -> str:
+def note(spec: Spec, plan: Plan, read: Set[str]) -> str:
+    """A sentence on the flags that have had no effect, given the names that the ranks have read."""
+    flags = _unread(spec, plan, read)
+    if not flags:
+        return ""
     it = "it" if len(flags) == 1 else "them"
     return (
         f"No effect from {', '.join(flags)}: the program has not read {it} from "

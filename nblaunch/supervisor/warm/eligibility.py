@@ -9,28 +9,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nblaunch.shipping.contents import Contents, imported_packages, shipped_text
+from nblaunch.spec.variables import WARM_IDLE, seconds
 from nblaunch.supervisor import environment
 from nblaunch.supervisor.order import Order
 
-IDLE = "NBLAUNCH_WARM_IDLE"  # seconds without a launch before the helper ends; 0 for no helper
-DEFAULT_IDLE = 1800.0
-
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t(]+([\w., \t]*)", re.M)
 _MOST_FILES = 500
-
-
-def idle_seconds(environ: Mapping[str, str]) -> float:
-    try:
-        return float(environ.get(IDLE, DEFAULT_IDLE))
-    except ValueError:
-        return DEFAULT_IDLE
 
 
 def no_helper(environ: Mapping[str, str]) -> str:
     """Why there can be no helper at all; empty if there can."""
     if sys.platform != "linux":
         return "forking a process that has loaded torch is safe on Linux only"
-    return "" if idle_seconds(environ) > 0 else f"{IDLE} is 0"
+    return "" if seconds(environ, WARM_IDLE) > 0 else f"{WARM_IDLE} is 0"
 
 
 def never_warm(order: Order) -> str:

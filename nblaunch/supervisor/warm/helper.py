@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from nblaunch.spec.codec import decode, encode
+from nblaunch.spec.variables import WARM_IDLE, seconds
 from nblaunch.store.files import open_for_append
 from nblaunch.supervisor import loop
 from nblaunch.supervisor.order import Order
@@ -29,7 +30,7 @@ def serve(descriptor: int, path: Path) -> None:
     inode = _inode(path)
     preload.load(["torch"])
     last_use = time.monotonic()
-    while time.monotonic() - last_use < eligibility.idle_seconds(os.environ):
+    while time.monotonic() - last_use < seconds(os.environ, WARM_IDLE):
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass

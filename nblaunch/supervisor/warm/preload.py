@@ -55,8 +55,16 @@ _ASSIGNMENT = re.compile(
 _GENTLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
 
+def _installed() -> set[str]:
+    """Libraries look at import for which others are there."""
+    folders = filter(os.path.isdir, sys.path[1:])
+    names = (name for folder in folders for name in os.listdir(folder))
+    return {name for name in names if name.endswith((".dist-info", ".egg-info", ".pth"))}
+
+
 @dataclass
 class Loaded:
+    installed: set[str] = field(default_factory=_installed)
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     libraries: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
@@ -96,7 +104,7 @@ def load(names: Collection[str]) -> None:
         LOADED.flaw = f"the warm helper could not import {', '.join(wanted)}: {error}"
     LOADED.descriptors |= open_descriptors() - before
     sources = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
-    for path in filter(None, [*sys.path[1:], *sources]):
+    for path in filter(None, sources):
         LOADED.files.setdefault(path, _modified(path))
     LOADED.packages = {name.partition(".")[0] for name in sys.modules} - {"__main__", "nblaunch"}
     gc.collect()
@@ -105,12 +113,12 @@ def load(names: Collection[str]) -> None:
 
 def outdated(environ: Mapping[str, str]) -> str:
     """Why no job from this caller can use the helper any more; empty if one can."""
-    return _changed_file() or _changed_variable(environment.inherited(environ))
+    return _changed_package() or _changed_variable(environment.inherited(environ))
 
 
 def changed_since_check() -> str:
     """A package can be upgraded while a job is queued."""
-    return _changed_file() if time.monotonic() - LOADED.checked > 1 else ""
+    return _changed_package() if time.monotonic() - LOADED.checked > 1 else ""
 
 
 def unfit_for(order: Order, code: str) -> str:
@@ -148,8 +156,10 @@ def _changed_variable(env: Mapping[str, str]) -> str:
     return ""
 
 
-def _changed_file() -> str:
+def _changed_package() -> str:
     LOADED.checked = time.monotonic()
+    if others := _installed() ^ LOADED.installed:
+        return f"{min(others)} was installed or removed since the warm helper started"
     changed = next((path for path, then in LOADED.files.items() if _modified(path) != then), None)
     return f"{changed} has changed since the warm helper started" if changed else ""
 
