@@ -1,0 +1,1 @@
+"""nblaunch beside the other launchers. `make bench` runs it all."""

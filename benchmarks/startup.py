@@ -1,0 +1,143 @@
+"""How long it takes to get going: to a first step, to load the extension, to send a tensor."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from textwrap import indent
+
+from benchmarks.rows import in_turn, ratio
+from tests.kernels import Kernel
+
+TORCHRUN = "!{sys.executable} -m torch.distributed.run --standalone --nproc-per-node 2"
+LAUNCH = "%%launch -n 2 --devices cpu --wait --as job"
+
+DDP_STEP = """
+import time
+import torch, torch.distributed as dist
+
+if not dist.is_initialized():
+    dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.randn(8, 64)).sum().backward()
+optimizer.step()
+with open(f"reached-{dist.get_rank()}", "w") as file:
+    file.write(str(time.time()))
+dist.barrier()
+"""
+
+TRAINER_STEP = """
+import time
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+class Clock(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        with open(f"reached-{args.process_index}", "w") as file:
+            file.write(str(time.time()))
+
+model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=64, n_positions=16))
+data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(64, (32, 16))]
+args = TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no", report_to=[])
+Trainer(model, args, train_dataset=data, callbacks=[Clock()]).train();
+"""
+
+TOUCH = """
+import os, time, psutil
+before = psutil.Process().memory_full_info().pss
+# load
+assert big.sum() == big.numel()
+with open(f"reached-{os.environ['RANK']}", "w") as file:
+    file.write(str(time.time()))
+torch.distributed.init_process_group("gloo")
+torch.distributed.barrier()
+memory = psutil.Process().memory_full_info().pss - before
+torch.distributed.barrier()
+memory
+"""
+
+
+def until_reached(kernel: Kernel, cell: str) -> Callable[[], float]:
+    """The time from sending the cell until the slower of two ranks has noted the time."""
+
+    def measure() -> float:
+        notes = [kernel.folder / f"reached-{rank}" for rank in (0, 1)]
+        for note in notes:
+            note.unlink(missing_ok=True)
+        time.sleep(1)  # the processes of the run before this one are ending
+        sent = time.time()
+        kernel.run(cell)
+        return max(float(note.read_text()) for note in notes) - sent
+
+    return measure
+
+
+def first_step(folder: Path, repeats: int) -> Iterator[str]:
+    (folder / "step.py").write_text(DDP_STEP)
+    with Kernel(folder) as ours, Kernel(folder, load=False) as peers:
+        # The kernel that Accelerate forks has imported all that our helper has for this step.
+        peers.run("import sys, torch._dynamo, torchrunx\nfrom accelerate import notebook_launcher")
+        peers.run(f"def step():{indent(DDP_STEP, '    ')}")
+        runx = "torchrunx.Launcher(['localhost'], workers_per_host=2, backend='gloo').run(step)"
+        times = in_turn(
+            {
+                "warm": until_reached(ours, f"{LAUNCH}{DDP_STEP}"),
+                "fork": until_reached(peers, "notebook_launcher(step, num_processes=2)"),
+                "cold": until_reached(ours, f"{LAUNCH} --cold{DDP_STEP}"),
+                "torchrun": until_reached(peers, f"{TORCHRUN} step.py"),
+                "torchrunx": until_reached(peers, runx),
+            },
+            repeats,
+        )
+    what = "Cell sent to first DDP step"
+    yield ratio(f"{what}, warm", times["warm"], "`!torchrun`", times["torchrun"], "s", 0.05)
+    yield ratio("The same", times["warm"], "`notebook_launcher`", times["fork"], "s", 1)
+    yield ratio("The same", times["warm"], "torchrunx", times["torchrunx"], "s", 1)
+    yield ratio(f"{what}, cold", times["cold"], "`!torchrun`", times["torchrun"], "s", 1.05)
+
+
+def trainer(folder: Path, repeats: int) -> Iterator[str]:
+    (folder / "step.py").write_text(TRAINER_STEP)
+    with Kernel(folder) as kernel:
+        kernel.run("import sys")
+        cells = {"ours": f"{LAUNCH}{TRAINER_STEP}", "torchrun": f"{TORCHRUN} step.py"}
+        times = in_turn({n: until_reached(kernel, cell) for n, cell in cells.items()}, repeats)
+    what = "Cell sent to first `Trainer` step, warm"
+    yield ratio(what, times["ours"], "`!torchrun`", times["torchrun"], "s", 0.15)
+
+
+def load_extension(folder: Path, repeats: int) -> Iterator[str]:
+    def in_new_kernel(cell: str) -> float:
+        with Kernel(folder, load=False) as kernel:
+            began = time.perf_counter()
+            kernel.run(cell)
+            return time.perf_counter() - began
+
+    with Kernel(folder) as kernel:  # or the helper's imports would slow `import torch` down
+        kernel.run("nblaunch.launch(print).wait();")
+    cells = "%load_ext nblaunch", "import torch"
+    times = in_turn({cell: lambda cell=cell: in_new_kernel(cell) for cell in cells}, repeats)
+    yield ratio(f"`{cells[0]}`", times[cells[0]], f"`{cells[1]}`", times[cells[1]], "s", 0.15)
+
+
+def large_tensor(folder: Path, repeats: int) -> Iterator[str]:
+    """Both ways start warm ranks, so that only the tensor's journey differs."""
+    cells = {"ours": TOUCH, "peer": TOUCH.replace("# load", "big = torch.load('big.pt')")}
+    memory: dict[str, list[float]] = {name: [] for name in cells}
+    with Kernel(folder) as kernel:
+        kernel.run("import os, shutil, torch\nbig = torch.ones(250_000_000)")
+
+        def measure(name: str) -> float:
+            save = "torch.save(big, 'big.pt')\n" if name == "peer" else ""
+            magic = f"get_ipython().run_cell({LAUNCH + cells[name]!r}).raise_error()"
+            seconds = until_reached(kernel, save + magic)()
+            memory[name].append(kernel.value("sum(job.results())"))
+            kernel.run("shutil.rmtree(job.dir)" + ("; os.remove('big.pt')" if save else ""))
+            return seconds
+
+        times = in_turn({name: lambda name=name: measure(name) for name in cells}, repeats)
+    peer = "`torch.save`, `torch.load`"
+    yield ratio("A 1 GB tensor sent to 2 ranks", times["ours"], peer, times["peer"], "s", 1)
+    yield ratio("Its memory in both ranks", memory["ours"], peer, memory["peer"], "MB", 0.55)

@@ -1,0 +1,56 @@
+import time
+
+import pytest
+
+import nblaunch
+from nblaunch.supervisor.queue import cores
+
+
+def train():
+    cfg = nblaunch.config()
+    began = time.time()
+    nblaunch.log(step=0, loss=cfg.lr / cfg.params["width"])
+    if (cfg.lr, cfg.params["width"]) == (0.1, 8):
+        raise ValueError("diverged")
+    return began, time.time()
+
+
+def test_each_point_runs_in_turn_and_a_failed_one_stops_no_other():
+    grid = {"lr": [0.1, 0.3], "width": [2, 8]}
+    runs = nblaunch.sweep(train, grid, params={"width": 1}, nproc=min(cores(), 2)).wait()
+    assert [job.state for job in runs] == ["succeeded", "failed", "succeeded", "succeeded"]
+    assert runs.best == runs[3]
+    assert runs.best.name == "train lr=0.3 width=8"
+    assert runs.differences() == {"lr": [0.1, 0.1, 0.3, 0.3], "width": [2, 8, 2, 8]}
+    assert runs.code_differences() == ""
+    spans = [(job.status().started, job.status().ended) for job in runs]
+    at_once = max(sum(start <= moment < end - 0.05 for start, end in spans) for moment, _ in spans)
+    assert at_once <= max(1, cores() // 2)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"learning_rate": [1]}, "neither an option nor declared"),
+        ({"widht": [1]}, "Did you mean 'width'"),
+        ({"lr": 0.1}, "needs a list"),
+        ({"lr": [0.1], "global_batch_size": [4, 5]}, "global_batch_size=5: Global batch 5"),
+        ({"steps": range(1, 1000)}, "999 points"),
+    ],
+)
+def test_a_bad_grid_starts_nothing(grid, message):
+    with pytest.raises(nblaunch.OptionError, match=message):
+        nblaunch.sweep(train, grid, params={"width": 1}, nproc=2)
+    assert nblaunch.jobs() == []
+
+
+def test_a_comparison_shows_the_code_that_differs():
+    def one():
+        return 1
+
+    def two():
+        return 2
+
+    diff = nblaunch.compare(nblaunch.launch(one), nblaunch.launch(two)).code_differences()
+    changed = [line.replace(" ", "") for line in diff.splitlines()]
+    assert {"-return1", "+return2"} <= set(changed)
