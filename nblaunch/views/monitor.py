@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nblaunch.client.job import Job
 from nblaunch.spec.options import OPTIONS
-from nblaunch.store.events import Life
+from nblaunch.store.events import Life, Ranks
 from nblaunch.store.records import Mark, Series
 from nblaunch.views import cards, details, units
 from nblaunch.views.charts import Chart, Curve, chart_data, chart_images
@@ -32,7 +32,7 @@ class Monitor(View):
             Part(self._draw_head, 0.25),
             Part(self._draw_ranks, 1.0),
             Part(self._draw_charts, 0.5),
-            Part(self._draw_logs, 0.0),
+            Part(self._draw_logs, 0.0, share=0.03),
         )
 
     def subjects(self) -> list[Job]:
@@ -98,7 +98,7 @@ class Monitor(View):
         )
         steerable = scene.alive and any(life.last("steerable") for life in lives)
         slots: Slots = {
-            "controls": join(self._more_charts(), steerable and _steering(scene)),
+            "controls": join(self._more_charts(), steerable and _steering(scene, ranks)),
             "details": join(scene.alive and details.usage(self.job.run.nodes()), self._history),
         }
         if self._is_new("picker", [life.rank for life in lives], self._pane.choice):
@@ -179,8 +179,10 @@ def _chart(scene: Scene, series: Series, marks: list[Mark]) -> Chart:
     return Chart(scene.label(series.name), [curve], units.number(series.last), marks)
 
 
-def _steering(scene: Scene) -> Html:
-    hint = units.number(scene.plan.lr) if scene.plan.lr else None
+def _steering(scene: Scene, ranks: Ranks) -> Html:
+    change = max(ranks.events("changed"), key=lambda event: event["time"], default=None)
+    peak = change["values"].get("lr") if change else scene.plan.lr
+    hint = None if peak is None else units.number(peak)
     field = tag("label", "Peak learning rate ", tag("input", size=8, placeholder=hint))
     return tag("form.row", field, tag("button.button.plain", "Set"), data_action="set_lr")
 

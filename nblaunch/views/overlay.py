@@ -28,7 +28,7 @@ class Overlay(JobRows):
         self._best: str | None = None
         self._thinned: dict[tuple[int, str], tuple[Series, Curve]] = {}
         self._code = _diff(comparison.code_differences())
-        super().__init__(Part(self._draw_all, 1.0))
+        super().__init__(Part(self._draw_all, 1.0, share=0.02))
 
     def subjects(self) -> list[Job]:
         return self._comparison.jobs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,8 +14,7 @@ from nblaunch.client.display import Viewable
 from nblaunch.client.drafts import Draft
 from nblaunch.client.job import Job
 from nblaunch.client.launching import draft_of
-from nblaunch.errors import LaunchError
-from nblaunch.spec.options import BATCH, LAYOUT, OWN, RATE
+from nblaunch.spec.options import BATCH, LAYOUT, OWN, RATE, Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import Fix, error
 from nblaunch.spec.secrets import Masker
@@ -27,7 +27,9 @@ from nblaunch.views.live import Live
 from nblaunch.views.markup import Content, join, notice, tag
 from nblaunch.views.monitor import Monitor
 from nblaunch.views.still import Still
+from nblaunch.views.view import explain
 
+DOUBLE_CLICK = 0.5  # seconds
 SECTIONS = {
     BATCH: [("batch_size", "grad_accum", "global_batch_size", "seq_len")],
     RATE: [("schedule", "lr", "min_lr", "warmup"), ("steps", "epochs", "tokens")],
@@ -47,18 +49,20 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         self._monitor: Monitor | None = None
         self._lock = threading.RLock()  # handlers may run in a subshell's thread
         self._writing = False
+        self._launched: tuple[Options | None, float] = None, 0.0
         self._shared = w.Layout()  # or each widget would open a comm for a layout of its own
         self._controls: list[Control] = []
         self._notes: dict[str | None, Notes] = {}  # by control; None takes the rest
 
         self._figures = {BATCH: self._html(), RATE: Live(), LAYOUT: self._html()}
+        self._notice = self._html()
         self._line = Live()
         self._still = Still(self._line)
         self._launch = w.Button(description="Launch", button_style="primary", layout=self._shared)
-        self._launch.on_click(lambda _: self.launch())
+        self._launch.on_click(self._on_click)
         self._notes[None] = Notes(self._fix, self._shared)
         self._body = [
-            self._html(draft.notice and notice("info", tag("p", draft.notice))),
+            self._notice,
             *self._sections(),
             self._notes[None],
             self._box("launch", self._launch, self._line),
@@ -85,14 +89,22 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
                 return
             try:
                 job = self._draft.launch(replace(self._form.options, wait=False))
-            except LaunchError as refusal:
-                self._notes[None].show([error(str(refusal))])
+            except Exception as refusal:  # raised from a button, it would be seen nowhere
+                self._notes[None].show([error(explain(refusal))])
                 return
             if self._monitor:
                 self._monitor.close()
             self._monitor = Monitor(job, preface=tag("div.output", tag("code", self.line)))
             self._monitor.keep_in(self._still)
+            self._notice.value = ""
             self.children = [*self._body, self._monitor.widget]
+            self._launched = self._form.options, time.monotonic()
+
+    def _on_click(self, _: object) -> None:
+        with self._lock:
+            options, when = self._launched
+            if options != self._form.options or time.monotonic() - when > DOUBLE_CLICK:
+                self.launch()
 
     def _fix(self, fix: Fix) -> None:
         with self._lock:
@@ -164,6 +176,8 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
             self._draw(plan)
             self._line.notices = cards.changes(mask(str(change)) for change in plan.changes)
         if not self._monitor:
+            said = self._draft.notice
+            self._notice.value = said and notice("info", tag("p", said))
             picture = tag("div.output", tag("code", form.line)), plan and plan_card(plan)
             self._still.update(picture, repr(self))
 

@@ -75,7 +75,7 @@ class JobTable(JobRows):
     def __init__(self, jobs: JobList) -> None:
         self._jobs = jobs
         self._most = PAGE
-        super().__init__(Part(self._draw_rows, 1.0))
+        super().__init__(Part(self._draw_rows, 1.0, share=0.01))
 
     def subjects(self) -> None:
         return None  # another job may come at any time

@@ -7,7 +7,8 @@ import time
 from collections import deque
 from typing import Protocol
 
-TICK = 0.07  # seconds for each message, which keeps all views together under 15 a second
+TICK = 0.1  # seconds
+MOST_MESSAGES = 16  # a second, from all views together
 
 
 class Ticking(Protocol):
@@ -37,7 +38,7 @@ class Ticker:
     def _run(self) -> None:
         sent = 0
         while turns := self._turns():
-            time.sleep(TICK * max(1, sent))
+            time.sleep(max(TICK, sent / MOST_MESSAGES))
             for _ in range(turns):
                 with self._lock:
                     view = self._views[0]

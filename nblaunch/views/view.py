@@ -22,8 +22,7 @@ from nblaunch.views.ticker import TICKER
 
 Slots = dict[str, Any]
 
-REST = 40  # a part waits this many times as long as it took to draw
-LONGEST_REST = 5.0
+LONGEST_REST = 3.0
 STILL_PERIOD = 5.0
 SETTLING = 3.0  # how long the end of a cell waits for an ended job's summary
 
@@ -34,6 +33,7 @@ class Part:
 
     draw: Callable[[], Slots]
     period: float
+    share: float = 0.005  # of one core; a part that costs more is drawn less often
     due: float = 0.0
 
 
@@ -88,7 +88,8 @@ class View(ABC):
             try:
                 return self._redraw(everything=self._settled()) if self.needs_ticks else 0
             except Exception as error:  # the one thread must go on, and must not print
-                return self._send({"reply": _trouble("This view cannot be updated.", error)})
+                text = f"This view cannot be updated. {explain(error)}"
+                return self._send({"reply": dismissible("error", tag("p", text))})
 
     def act(self, action: str, value: Any = None) -> None:
         """Do what a control asks, and show the answer or the error."""
@@ -99,7 +100,7 @@ class View(ABC):
                 self._redraw(everything=True)
             self._wake()
         except Exception as error:
-            reply = _trouble("That did not work.", error)
+            reply = dismissible("error", tag("p", explain(error)))
         with self._lock:
             self._send({"reply": reply})
         self.widget.send("done")
@@ -133,7 +134,7 @@ class View(ABC):
             elif now >= part.due:
                 part.due, started = now + part.period, time.thread_time()
                 slots |= part.draw()
-                rest = min(REST * (time.thread_time() - started), LONGEST_REST)
+                rest = min((time.thread_time() - started) / part.share, LONGEST_REST)
                 part.due = max(part.due, now + rest)
         return slots
 
@@ -178,6 +179,5 @@ def dismissible(level: str, *content: Content) -> str:
     return notice(level, tag("div.row", tag("div.grow", *content), button("Close", "dismiss")))
 
 
-def _trouble(lead: str, error: Exception) -> str:
-    text = str(error) if isinstance(error, LaunchError) else f"{lead} {error!r}"
-    return dismissible("error", tag("p", Masker()(text)))
+def explain(error: Exception) -> str:
+    return Masker()(str(error) if isinstance(error, LaunchError) else repr(error))

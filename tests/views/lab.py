@@ -1,6 +1,7 @@
 """A real Jupyter server on loopback, and notebooks on it in Chromium."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -14,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support import PATIENCE, until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+_PANEL = "jupyterapp.shell.currentWidget"
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -54,7 +56,7 @@ def serve(root, private):
         server = subprocess.Popen(command, env=os.environ | env, stdout=output, stderr=output)
         try:
             record = private / "JUPYTER_RUNTIME" / f"jpserver-{server.pid}.json"
-            until(lambda: "is running at" in log.read_text() or server.poll() is not None)
+            until(lambda: _is_whole(record) or server.poll() is not None)
             assert server.poll() is None, log.read_text()
             url = json.loads(record.read_text())["url"]
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
@@ -65,63 +67,85 @@ def serve(root, private):
             server.wait()
 
 
+def _is_whole(record):
+    return record.exists() and record.read_text().endswith("}")
+
+
 class Server:
     def __init__(self, browser, url, token, root, log):
-        self.url, self.token, self.root, self.log = url, token, root, log
-        self.context = browser.new_context(viewport={"width": 1100, "height": 1400})
-        self.context.set_default_timeout(PATIENCE * 1000)
+        self.url, self.root, self.log = url, root, log
+        self._token = token
+        self._context = browser.new_context()
+        self._context.set_default_timeout(PATIENCE * 1000)
 
-    def create(self, *cells, app="lab"):
-        """A new notebook with these cells, open in `lab` or `notebook`, and ready to run."""
+    def write(self, *cells):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         path = self.root / f"{secrets.token_hex(4)}.ipynb"
         nbformat.write(notebook, path)
-        return Notebook(self, path, app)
+        return path
+
+    def visit(self, route):
+        page = self._context.new_page()
+        page.goto(f"{self.url}{route}?token={self._token}")
+        return page
+
+    @functools.cached_property
+    def _lab(self):
+        """One page for all notebooks, since it takes long to load."""
+        page = self.visit("doc")
+        page.wait_for_function("window.jupyterapp")
+        page.evaluate("jupyterapp.restored.then(() => {})")
+        return page
+
+    def open(self, path, app="lab"):
+        """Open a notebook in `lab` or in `notebook`, which is Notebook 7."""
+        if app == "notebook":
+            return Notebook(self.visit(f"notebooks/{path.name}"), path)
+        self._lab.emulate_media(color_scheme="light")
+        self._lab.set_viewport_size({"width": 1100, "height": 1400})
+        script = "path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => {})"
+        self._lab.evaluate(script, path.name)
+        return Notebook(self._lab, path)
 
 
 class Notebook:
-    def __init__(self, server, path, app="lab"):
-        self.server, self.path = server, path
-        self.page = server.context.new_page()
+    def __init__(self, page, path):
+        self.page, self.path = page, path
         self.errors, self.requests = [], []
-        self.page.on("pageerror", lambda error: self.errors.append(error.stack))
-        self.page.on("request", lambda request: self.requests.append(request.url))
-        route = f"doc/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
-        self.page.goto(f"{server.url}{route}/{path.name}?token={server.token}")
+        page.on("pageerror", self._on_error)
+        page.on("request", lambda request: self.requests.append(request.url))
         self._wait_for_kernel()
+
+    def _on_error(self, error):
+        if "blob:" in (error.stack or ""):  # where a widget's code runs from
+            self.errors.append(error.stack)
 
     def _wait_for_kernel(self):
         self.page.wait_for_function(
-            """() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel
-                ?.connectionStatus === "connected" """
+            f"""window.jupyterapp && {_PANEL}?.context?.path === {json.dumps(self.path.name)}
+                && {_PANEL}.sessionContext.session?.kernel?.connectionStatus === "connected" """
         )
 
-    def command(self, name, **arguments):
-        script = "([name, args]) => jupyterapp.commands.execute(name, args).then(() => {})"
-        self.page.evaluate(script, [name, arguments])
+    def _do(self, script):
+        self.page.evaluate(f"async () => {{ {script} }}")
 
     def start(self, index):
-        self.page.evaluate(
-            """index => {
-                jupyterapp.shell.currentWidget.content.activeCellIndex = index;
-                window.running = jupyterapp.commands.execute("notebook:run-cell");
-            }""",
-            index,
-        )
+        self._do(f"{_PANEL}.content.activeCellIndex = {index}")
+        self._do("window.running = jupyterapp.commands.execute('notebook:run-cell')")
         return self.cell(index)
 
     def run(self, index):
         """Run a cell to its end, and give its outputs."""
         self.start(index)
-        self.page.evaluate("window.running.then(() => {})")
+        self._do("await window.running")
         return self.cell(index)
 
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index).locator(".jp-OutputArea")
 
     def save(self):
-        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        self._do(f"await {_PANEL}.context.save()")
         return nbformat.read(self.path, as_version=4)
 
     def reload(self):
@@ -129,7 +153,9 @@ class Notebook:
         self.page.reload()
         self._wait_for_kernel()
 
+    def restart(self):
+        self._do(f"await {_PANEL}.sessionContext.restartKernel()")
+
     def close(self):
         """End the kernel, too."""
-        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        self.page.close()
+        self._do(f"const p = {_PANEL}; await p.sessionContext.shutdown(); p.dispose()")

@@ -180,6 +180,18 @@ def test_a_launch_that_is_refused_says_why(monkeypatch):
     assert not control(p, "Launch").disabled
 
 
+def test_a_double_click_launches_one_job_and_an_edit_another(monkeypatch, generate):
+    launched = []
+    monkeypatch.setattr(Draft, "launch", lambda _, o: launched.append(o.lr) or generate().job)
+    monkeypatch.setattr("nblaunch.views.panel.DOUBLE_CLICK", 600)
+    p = panel(lr=1)
+    for lr in ("1", "1", "2"):
+        control(p, "Peak LR").value = lr
+        control(p, "Launch").click()
+    assert launched == [1, 2]
+    assert p.job == nblaunch.jobs()[0]
+
+
 COUNTS, RATES = st.integers(1, 10**12), st.floats(0, 10)
 CHOICES = st.fixed_dictionaries(
     {},

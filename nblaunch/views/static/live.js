@@ -74,6 +74,11 @@ function sendActions(root, model) {
     event.preventDefault();
     send(event.target, event.target.querySelector("input").value);
   });
+  root.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || !event.target.form) return;
+    event.preventDefault();
+    event.target.form.requestSubmit(); // within a notebook, Enter alone submits no form
+  });
   // The notebook would take these keys for its own shortcuts.
   root.dataset.lmSuppressShortcuts = "true";
 }
