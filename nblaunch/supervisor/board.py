@@ -17,7 +17,7 @@ class Board:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._written: Status | None = None
-        self.status = Status()
+        self.status = run.status() or Status()  # an adopted job has one
 
     def update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
