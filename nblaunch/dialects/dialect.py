@@ -65,6 +65,7 @@ class Dialect:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the framework's own
     rules: Callable[[Any, Context], Iterable[Problem]] = lambda settings, context: ()
     output: tuple[str, ...] = ()  # the flag that names the folder for checkpoints
+    default_output: str | None = None
     resume: Callable[[Any, str | None], None] | None = None  # settings, the last checkpoint
     deepspeed: tuple[str, ...] = DEEPSPEED_FLAGS  # those that may name a DeepSpeed JSON file
     rounds_batch: str | None = None  # a switch that rounds the global batch down to what divides

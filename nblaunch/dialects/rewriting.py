@@ -42,7 +42,7 @@ def rewrite(
     moved = bool(typed_world and typed_dp and dp and typed_dp != dp)
     before = resolve(Training(**typed), typed_world or context.world or 1).training
     edit.carry_batch(list(_batch_choices(asked, typed, before, typed_dp if moved else None, dp)))
-    if "tokens" in asked and "steps" not in asked and (steps := edit.resolved().steps):
+    if dp and "tokens" in asked and "steps" not in asked and (steps := edit.resolved().steps):
         edit.carry("tokens")
         edit.asked["steps"] = steps
     for option in _REST:
@@ -54,7 +54,7 @@ def rewrite(
         left.pop("seq_len", None)  # it has served, to turn tokens into steps
     if isinstance(edit.resolved().warmup, str):
         left.pop("warmup", None)  # the plan says what is lacking to turn tokens into steps
-    if edit.stuck:
+    if edit.stuck or not dp:  # the plan has the real cause to give
         left = {option: reason for option, reason in left.items() if option not in BATCH}
     kept = moved and not asked.keys() & {"grad_accum", "global_batch_size"}
     return Rewritten(numbers, left, before.global_batch_size if kept else None)
@@ -97,12 +97,11 @@ class _Edit:
         self.stuck: Numbers = {}  # batch numbers that do not fit together, for the plan to refuse
 
     def wanted(self, only: Numbers | None = None) -> Numbers:
-        """What the sources say now, under the options."""
+        """What the sources say now, under the options, or under `only` these."""
         over = self.asked if only is None else only
         numbers = read(self.sources(), self.context.world)
         if over.keys() & _LENGTHS:
-            kept = {"steps"} if over.keys() & _LENGTHS == {"epochs"} and only else set()
-            numbers = {k: n for k, n in numbers.items() if k not in _LENGTHS or k in kept}
+            numbers = {k: n for k, n in numbers.items() if k not in _LENGTHS}
         if len(over.keys() & BATCH) > 1:
             numbers = {k: n for k, n in numbers.items() if k not in BATCH}
         return {**numbers, **over}
@@ -127,9 +126,7 @@ class _Edit:
             return
         for title in [source.title for source in self.sources()]:
             for source in self.sources():
-                insists = option in source.insists and len(self.sources()) > 1
-                own = source.held(option) if insists else source.stated(option)
-                if source.title == title and own is not None:
+                if source.title == title and (own := source.claim(option)) is not None:
                     self._write(source, option, own)
         # A strategy is the launcher's to apply, where it can; all else is first the program's.
         launcher_first = sorted(self.sources(), key=lambda source: option not in source.yields)

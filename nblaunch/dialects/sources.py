@@ -33,10 +33,11 @@ class Source:
         except Unreadable:
             return OTHER  # `problems` reports it
 
-    def held(self, option: str) -> Any:
-        """What it would use if it were alone."""
+    def claim(self, option: str) -> Any:
+        """The value that must change with the option: where it insists, even its default."""
         stated = self.stated(option)
-        return self.dialect.defaults.get(option) if stated is None else stated
+        by_default = stated is None and option in self.insists
+        return self.dialect.defaults.get(option) if by_default else stated
 
 
 def read(sources: Sequence[Source], world: int | None = None) -> Numbers:
@@ -97,8 +98,7 @@ def problems(sources: Sequence[Source], context: Context) -> list[Problem]:
 def _conflicts(sources: Sequence[Source], training: Training) -> Iterator[Problem]:
     for index, source in enumerate(sources[:-1]):
         for option in source.dialect.fields.keys() - source.yields:
-            own = source.held(option) if option in source.insists else source.stated(option)
-            used = getattr(training, option)
+            own, used = source.claim(option), getattr(training, option)
             if own is None or own is OTHER or used is None or same(option, own, used, training):
                 continue
             if option == "warmup" and isinstance(used, str):

@@ -177,6 +177,7 @@ TRAINER = Dialect(
     },
     rules=_rules,
     output=("--output_dir",),
+    default_output="trainer_output",
     resume=_resume,
     deepspeed=("--deepspeed",),
 )

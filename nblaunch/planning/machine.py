@@ -43,7 +43,8 @@ class Machine:
 
 def look(python: str | None, environ: Mapping[str, str]) -> Machine:
     """What a job would find under this Python and environment."""
-    python = python or sys.executable
+    python = os.path.expanduser(python or sys.executable)
+    python = os.path.abspath(python) if os.sep in python else python
     return Machine(python=python, gpus=visible_gpus(python, environ))
 
 

@@ -14,8 +14,8 @@ def output_dir(
     arguments: Arguments, dialect: Dialect | None, options: Options, cwd: str
 ) -> str | None:
     """The folder for checkpoints, if an option or the program's own flag names one."""
-    keys = dialect.output if dialect else ()
-    typed = arguments.get(key) if (key := arguments.find(*keys)) else None
+    keys, default = (dialect.output, dialect.default_output) if dialect else ((), None)
+    typed = arguments.get(key) if (key := arguments.find(*keys)) else default
     folder = _absolute(typed, cwd) if isinstance(typed, str) else None
     if options.output_dir and (chosen := _absolute(options.output_dir, cwd)) != folder:
         if dialect and keys:

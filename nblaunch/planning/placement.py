@@ -7,6 +7,7 @@ import socket
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from nblaunch.engines.engine import SHARED_PORT, Engine
 from nblaunch.errors import OptionError
@@ -32,6 +33,10 @@ class Placement:
     @property
     def nodes(self) -> int:
         return _least(self.nnodes)
+
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        return "cpu" if self.on_cpu else "cuda"
 
     @property
     def world(self) -> int | None:

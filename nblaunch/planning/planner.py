@@ -107,29 +107,21 @@ class _Planner:
         problems += engine.problems()
         edits = self.configs.changes()
         files, deepspeed = self.configs.copy(self.run.configs)
-        config = {
-            **training.numbers(),
-            "params": options.params,
-            "device": "cpu" if placement.on_cpu else "cuda",
-            "output_dir": output_dir,
-            "resume": options.resume,
-            "debug_rank": options.debug_rank,
-            "deepspeed": deepspeed,
-        }
+        config = self._config(training, output_dir, deepspeed)
         return Plan(
             **training.numbers(),
             engine=command.launcher.engine,
             command=command.words(),
             entry=command.entry,
             cwd=self.cwd,
-            env={**env, **options.env, **self.hidden, variables.CONFIG: json.dumps(config)},
+            env={**env, **options.env, **self.hidden, variables.CONFIG: config},
             files=files,
             nproc=placement.nproc,
             nnodes=placement.nnodes,
             node_rank=engine.node_rank(),
             world_size=placement.world,
             dp=resolved.dp,
-            device="cpu" if placement.on_cpu else "cuda",
+            device=placement.device,
             gpus=tuple(gpu.id for gpu in placement.gpus),
             loopback=loopback,
             output_dir=output_dir,
@@ -138,6 +130,13 @@ class _Planner:
             changes=(*self._launcher_changes(), *command.arguments.changes, *edits),
             problems=tuple(_errors_first([*self.files.problems, *problems])),
         )
+
+    def _config(self, training: Training, output_dir: str, deepspeed: str | None) -> str:
+        """What `config()` gives the ranks."""
+        options = self.options
+        job = {"params": options.params, "resume": options.resume, "debug_rank": options.debug_rank}
+        places = {"device": self.placement.device, "output_dir": output_dir, "deepspeed": deepspeed}
+        return json.dumps({**training.numbers(), **job, **places})
 
     def _resolve(self, numbers: Numbers) -> Resolved:
         if world := self.placement.world:

@@ -44,7 +44,7 @@ def attach() -> None:
         _after_import("torch.distributed.rendezvous", lambda module: _own_keys(module, attempt))
         from nblaunch.planning.checkpoints import resume_words
 
-        sys.argv += resume_words(env.get(variables.TRAINER_OUTPUT))
+        sys.argv += resume_words(env.get(variables.TRAINER_OUTPUT), run)
     if json.loads(env.get(variables.CONFIG, "{}")).get("debug_rank") == rank:
         from nblaunch.rank.debugging import wait_for_debugger
 

@@ -136,6 +136,7 @@ def test_the_accelerate_engine_synchronises_two_ranks_on_loopback_only(launch):
 
 def test_a_restarted_trainer_script_goes_on_from_its_checkpoint():
     write("train.py", TRAINER)
+    write("out/checkpoint-99/trainer_state.json", "{}")  # an earlier job's
     flags = "--per_device_train_batch_size 2 --max_steps 4 --save_steps 2 --output_dir out"
     job = nblaunch.launch(
         f"train.py {flags} --disable_tqdm 1", nproc=2, lr=0.25, precision="bf16", max_restarts=1

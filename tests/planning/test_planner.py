@@ -254,7 +254,9 @@ def test_trainer_resumes_from_its_last_whole_checkpoint():
     result = plan(line, output_dir=os.path.abspath("out"))
     assert result.command[-4:-1] == ["--output_dir", "out", "--resume_from_checkpoint"]
     assert result.command[-1] == os.path.abspath("out/checkpoint-10")
-    assert "give --output-dir" in errors(plan(f"--resume {TRAINER}"))
+    assert "give --output-dir" in errors(
+        plan("--resume train.py --micro-batch-size 1 --train-iters 9")
+    )
     assert "--resume cannot be passed" in errors(plan("--resume train.py --lr 1"))
 
 
