@@ -59,7 +59,7 @@ class Kernel:
                 return outcome
             if message["msg_type"] == "error":
                 outcome.error += re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
-            elif not message["msg_type"].startswith("comm"):
+            elif not message["msg_type"].startswith(("comm", "update_display")):
                 outcome.text += content.get("text") or content.get("data", {}).get("text/plain", "")
 
     def attempt(self, code):

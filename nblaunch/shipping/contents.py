@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nblaunch.errors import LaunchError
 
-CELL = "cell.py"  # the launched cell, or the source that the launched function was defined in
+CELL = "cell.py"  # the launched cell, or the launched function's source
 _CONTENTS = "contents.json"
 
 
@@ -25,7 +26,7 @@ class Contents:
     packages: list[str] = field(default_factory=list)  # top-level, imported or referred to
     submodules: list[str] = field(default_factory=list)  # such as `a.b`, for code that has `a`
     sources: list[str] = field(default_factory=list)  # files with earlier cells
-    classes: dict[str, str] = field(default_factory=dict)  # each one's file, the newest first
+    classes: dict[str, str] = field(default_factory=dict)  # each one's file
     left_out: dict[str, str] = field(default_factory=dict)  # why, for names perhaps not needed
     assigns: list[str] = field(default_factory=list)  # the globals that the cell may assign
     rebinds: dict[str, int] = field(default_factory=dict)  # those it does assign, and by which line
@@ -72,9 +73,10 @@ def imported_packages(folder: Path) -> set[str]:
 
 
 def shipped_text(folder: Path) -> str:
-    """All the source that was shipped."""
+    """All the source that was shipped, without the blank lines that keep its line numbers."""
     names = (*Contents.read(folder).sources, CELL)
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+    text = "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+    return re.sub(r"\n{3,}", "\n\n", text).lstrip("\n")
 
 
 def local_modules(folder: Path) -> list[Path]:

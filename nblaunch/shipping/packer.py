@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -36,14 +35,13 @@ class Packer(Pickler):
         self,
         parts: Parts,
         namespace: Mapping[str, Any],
-        folder: Path,
         contents: Contents,
         past: Past,
     ) -> None:
         self.outgoing = Outgoing()
         super().__init__(parts, namespace, self.outgoing)
         self._parts = parts
-        self.sources = Sources(folder)
+        self.sources = Sources()
         self.reads_later: set[str] = set()
         self._contents = contents
         self._before = [Contents.read(old) for old in past.folders]
@@ -82,7 +80,7 @@ class Packer(Pickler):
         contents.pickles = self._parts.count
         contents.submodules = self._submodules()
         contents.sources = [name for name in self.sources.files.values() if name != CELL]
-        contents.classes = self.sources.classes()
+        contents.classes = self.sources.classes
         contents.reads_later = sorted(self.reads_later)
 
     def carried(self, names: Iterable[str], certain: bool) -> dict[str, Any]:
@@ -112,7 +110,7 @@ class Packer(Pickler):
 
     def token(self, kind: type, tracked: str) -> str:
         definitions.sent[tracked] = kind
-        if kind.__module__ == "__main__":
+        if definitions.look_up(self.namespace, kind.__qualname__) is kind:
             self.sources.add_class(kind)
         return tracked
 

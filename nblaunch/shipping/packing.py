@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -63,11 +62,10 @@ def pack_function(
     space = getattr(function, "__globals__", {})
     namespace = space if space.get("__name__") == "__main__" else vars(sys.modules["__main__"])
     with _packing(folder, namespace, Contents(function=True), past) as packer:
-        code = getattr(function, "__code__", None)
-        lines = linecache.getlines(code.co_filename) if code else []
-        (folder / CELL).write_text("".join(lines), encoding="utf-8")
-        if code and lines:
+        (folder / CELL).touch()
+        if code := getattr(function, "__code__", None):
             packer.sources.files[code.co_filename] = CELL
+            packer.sources.add_code(code)
         packer.add(getattr(function, "__name__", "function"), function, function)
         packer.add("args", tuple(args), tuple(args))
 
@@ -79,11 +77,12 @@ def _packing(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(Parts(folder, "wb")) as parts:
-            packer = Packer(parts, namespace, folder, contents, past)
+            packer = Packer(parts, namespace, contents, past)
             yield packer
         packer.outgoing.write(folder, past.folders[::-1])
         if past.folders:
             link_unchanged(folder, past.folders)
+        packer.sources.write(folder)
         packer.finish()
         contents.path_before, contents.path_after = path_additions()
         contents.write(folder)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import linecache
 import re
 import sys
+import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -17,15 +21,18 @@ _first_lines: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 
 
 class Sources:
-    """Copies the source of shipped definitions into the folder."""
+    """Collects the source of shipped definitions.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    Each keeps its line numbers. The rest of its cell is left blank, as it may hold a secret.
+    """
+
+    def __init__(self) -> None:
         self.files: dict[str, str] = {}  # by the file name that the kernel knows
-        self._classes: dict[str, str] = {}
+        self.classes: dict[str, str] = {}  # the file of each, by its qualified name
+        self._lines: defaultdict[str, set[int]] = defaultdict(set)
 
     def add_code(self, code: CodeType) -> str | None:
-        return self._add(code.co_filename)
+        return self._add(code.co_filename, code.co_firstlineno)
 
     def add_class(self, kind: type) -> None:
         """A class does not know its cell. Take its methods', or else the last that defines it."""
@@ -34,24 +41,41 @@ class Sources:
         own = [method.__code__.co_filename for method in methods]
         script = getattr(sys.modules["__main__"], "__file__", "")
         for filename in (*own, *reversed(_cells()), script):
-            if any(map(statement.match, linecache.getlines(filename))):
-                self._add(filename)
-                self._classes[kind.__qualname__] = filename
+            lines = enumerate(linecache.getlines(filename), 1)
+            found = [number for number, line in lines if statement.match(line)]
+            if found and (file := self._add(filename, found[-1])):
+                self.classes[kind.__qualname__] = file
                 return
 
-    def classes(self) -> dict[str, str]:
-        """Each class's file, the newest first: an older cell may have a class that is replaced."""
-        age = {filename: index for index, filename in enumerate(_cells())} if self._classes else {}
-        ordered = sorted(self._classes.items(), key=lambda item: -age.get(item[1], 0))
-        return {name: self.files[filename] for name, filename in ordered}
+    def write(self, folder: Path) -> None:
+        for filename, name in self.files.items():
+            lines, wanted = linecache.getlines(filename), self._lines[filename]
+            kept = [span for span in _statements("".join(lines)) if any(n in span for n in wanted)]
+            text = ["\n"] * max((span.stop - 1 for span in kept), default=0)
+            for span in kept:
+                text[span.start - 1 : span.stop - 1] = lines[span.start - 1 : span.stop - 1]
+            (folder / name).write_text("".join(text), encoding="utf-8")
 
-    def _add(self, filename: str) -> str | None:
-        if filename not in self.files:
-            if not (lines := linecache.getlines(filename)):
-                return None
-            name = self.files[filename] = f"earlier_cell_{len(self.files) + 1}.py"
-            (self._folder / name).write_text("".join(lines), encoding="utf-8")
-        return self.files[filename]
+    def _add(self, filename: str, line: int) -> str | None:
+        if not linecache.getlines(filename):
+            return None
+        self._lines[filename].add(line)
+        return self.files.setdefault(filename, f"earlier_cell_{len(self.files) + 1}.py")
+
+
+@functools.lru_cache(maxsize=256)
+def _statements(source: str) -> list[range]:
+    """The lines of each top-level statement, with its decorators."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            body = ast.parse(source).body
+    except (SyntaxError, ValueError):  # a file that has been edited since it ran
+        return []
+    return [
+        range([*getattr(node, "decorator_list", ()), node][0].lineno, (node.end_lineno or 0) + 1)
+        for node in body
+    ]
 
 
 def _cells() -> list[str]:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from nblaunch.shipping.arrival import VALUES
 from nblaunch.shipping.contents import CELL, Contents, local_modules
 from nblaunch.shipping.syntax import compile_node
 
@@ -47,11 +46,12 @@ main()
 def write_standalone(code: Path, source: str, folder: Path, hide: Hide) -> None:
     """`source` is the function's own text, if a function was shipped."""
     contents, data = Contents.read(code), folder / "data"
-    shutil.copytree(code, data, ignore=shutil.ignore_patterns(VALUES, "__pycache__"))
+    shutil.copytree(code, data, ignore=shutil.ignore_patterns("*.pickle", "__pycache__"))
     for name in (*contents.sources, CELL):
         text = _hidden_in_source((code / name).read_text(encoding="utf-8"), hide)
         (data / name).write_text(text, encoding="utf-8")
-    (data / VALUES).write_bytes(_hidden_in_pickles(code / VALUES, contents.pickles, hide))
+    for part in code.glob("*.pickle"):
+        (data / part.name).write_bytes(_hidden_in_pickle(part, hide))
     for file in local_modules(code):
         root = max((r for r in contents.path if r in file.parents), key=lambda r: len(r.parts))
         copy = folder / "modules" / file.relative_to(root)
@@ -104,16 +104,15 @@ def _hidden_in_source(text: str, hide: Hide) -> str:
     return text
 
 
-def _hidden_in_pickles(path: Path, count: int, hide: Hide) -> bytes:
+def _hidden_in_pickle(path: Path, hide: Hide) -> bytes:
     """Each secret string becomes a call of `os.getenv`. Frames go, as their sizes would be off."""
     data, parts, copied = path.read_bytes(), [], 0
     with path.open("rb") as file:
-        for _ in range(count):
-            for opcode, value, start in pickletools.genops(file):
-                variable = "BINUNICODE" in opcode.name and hide(str(value), "")
-                if variable or opcode.name == "FRAME":
-                    parts += [data[copied:start], _getenv(variable) if variable else b""]
-                    copied = file.tell()
+        for opcode, value, start in pickletools.genops(file):
+            variable = "BINUNICODE" in opcode.name and hide(str(value), "")
+            if variable or opcode.name == "FRAME":
+                parts += [data[copied:start], _getenv(variable) if variable else b""]
+                copied = file.tell()
     return b"".join([*parts, data[copied:]])
 
 

@@ -26,7 +26,8 @@ def start(order: Order, lock: int) -> None:
             return
         if answer.retired:
             link.ensure(order.environ)
-        reason = answer.cold_because
+        # A group's cell needs only a supervisor, which is no reason to wait for the helper.
+        reason = answer.cold_because or ("its ranks are running already" if order.group else "")
     _spawn(replace(order, cold_because=reason), lock)
 
 

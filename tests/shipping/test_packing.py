@@ -286,6 +286,11 @@ def test_a_folder_tells_the_modules_and_the_text_that_it_reaches(notebook, libra
     assert "EARLIER" in shipped_text(code) and "import csv" in shipped_text(code)
 
 
+def test_the_rest_of_a_definitions_cell_stays_behind(notebook):
+    notebook.run("TOKEN = 'secret'\n@staticmethod\ndef f(\n): pass\nOTHER = 'secret'")
+    assert shipped_text(notebook.pack("f")) == "@staticmethod\ndef f(\n): pass\n\nf"
+
+
 def test_a_moved_folder_runs_under_a_plain_script(notebook):
     notebook.run("class Net:\n    def size(self): return 7")
     cell = "import inspect\nprint(Net().size(), inspect.getsource(Net))"
