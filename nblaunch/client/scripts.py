@@ -30,6 +30,7 @@ from nblaunch.supervisor.shell.wire import Wire
 
 _PANEL_PATIENCE = 60.0
 _RAN = "The script's lines before its launcher call have really run."
+_LATE = warning("The script has not reached its launcher call. Launch applies your choices there.")
 
 
 def draft_for(spec: Spec, ship: Ship | None = None, lineage: str = "") -> Draft:
@@ -63,15 +64,15 @@ class ScriptDraft(Draft):
 
     def launch(self, options: Options, takes_cores: bool = False) -> Job:
         scout, self._scout = self._scout, None
-        if scout and not scout.ended:
-            spec = self._spec(options)
-            with contextlib.suppress(OSError):  # it was stopped meanwhile
-                _ask(scout, "release", options=spec.options)
-                manifest = self._manifest(spec, script_plan(spec, os.environ), scout.run)
-                write_record(scout.run.manifest_file, manifest)
-                return Job(scout.run, spec)
-            scout.stop()
-        return super().launch(options, takes_cores)
+        spec = self._spec(options)
+        if scout is None:
+            return super().launch(options, takes_cores)
+        self._found = self._found or _LATE
+        if not _ask(scout, "release", options=spec.options):
+            return super().launch(options, takes_cores)
+        manifest = self._manifest(spec, self._plan(spec, scout.run), scout.run)
+        write_record(scout.run.manifest_file, manifest)
+        return Job(scout.run, spec)
 
     def _spec(self, options: Options) -> Spec:
         if options.resume and not options.output_dir:
@@ -101,15 +102,12 @@ class ScriptDraft(Draft):
                 f"The script's lines before its launcher call really run. Job {scout.id} waits at "
                 "that call until you press Launch. nblaunch.jobs() lists it, and can stop it."
             )
-        late = (
-            "The script has not reached its launcher call yet. Launch applies your choices there."
-        )
-        return self._found or warning(late)
+        return self._found or _LATE
 
     def _send_scout(self, options: Options) -> Job:
         """A script for other machines is tried on this one, as if it were the first of them."""
         if options.hosts or options.slurm:
-            nodes = len(options.hosts or ()) or options.nnodes or 1
+            nodes = script_plan(self._spec(options), os.environ).nnodes
             first = {"NODE_RANK": 0, "NNODES": nodes, "MASTER_ADDR": "127.0.0.1"}
             env = {name: str(value) for name, value in {**first, "MASTER_PORT": 29500}.items()}
             options = options.updated({"hosts": None, "slurm": None, "sbatch": None, "env": env})
@@ -127,9 +125,8 @@ class _Scouting(ScriptDraft):
 def _await_call(scout: Job, patience: float) -> Caught | Problem | None:
     deadline = time.monotonic() + patience
     while not scout.ended:
-        with contextlib.suppress(OSError):  # its supervisor is still starting, or has just ended
-            if caught := _ask(scout, "peek"):
-                return decode(Caught, caught)
+        if caught := _ask(scout, "peek"):
+            return decode(Caught, caught)
         if time.monotonic() > deadline:
             return None
         time.sleep(0.05)
@@ -143,13 +140,19 @@ def _await_call(scout: Job, patience: float) -> Caught | Problem | None:
 
 
 def _dismiss(scout: Job) -> None:
-    try:
-        _ask(scout, "dismiss")
-    except OSError:
-        scout.request_stop()
+    _ask(scout, "dismiss")
     listing.clean([scout.wait()])
 
 
 def _ask(job: Job, question: str, **arguments: Any) -> Any:
-    with contextlib.closing(Wire(Stage(job.run.stage_link(0).readlink()).socket)) as wire:
-        return wire.ask(question, **arguments)
+    """It waits for a supervisor that is still starting. None if the job has ended."""
+    link = job.run.stage_link(0)
+    while not job.ended:
+        if link.is_symlink():
+            try:
+                with contextlib.closing(Wire(Stage(link.readlink()).socket)) as wire:
+                    return wire.ask(question, **arguments)
+            except OSError:  # it is ending, or has waited until its temporary files were cleared
+                job.stop()
+        time.sleep(0.02)
+    return None

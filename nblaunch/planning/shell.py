@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from nblaunch.errors import LaunchError
 from nblaunch.planning import machine
+from nblaunch.planning.cluster import nodes_of
 from nblaunch.planning.planner import make_plan, working_folder
 from nblaunch.spec.options import JOB, OPTIONS, Options
 from nblaunch.spec.plan import Plan
@@ -32,6 +33,7 @@ class Caught:
 
     words: list[str]
     python: str
+    debugger: list[str]  # `-m debugpy` and its flags, if the launcher runs under that
     cwd: str
     environ: dict[str, str]
 
@@ -57,7 +59,7 @@ def script_plan(spec: Spec, environ: Mapping[str, str]) -> Plan:
         entry=target.entry,
         cwd=cwd,
         env=dict(spec.options.env),
-        nnodes=len(spec.options.hosts or ()) or spec.options.nnodes or 1,
+        nnodes=nodes_of(spec, environ),
         problems=tuple(problems),
     )
 
@@ -94,11 +96,12 @@ def _plan(spec: Spec, caught: Caught, run: RunFolder) -> Plan:
     target = Target(form="command", entry=caught.words[0], args=tuple(caught.words[1:]))
     command = Spec(target=target, folder=caught.cwd, options=options)
     try:
-        return make_plan(command, machine.look(caught.python, caught.environ), run, caught.environ)
+        plan = make_plan(command, machine.look(caught.python, caught.environ), run, caught.environ)
     except LaunchError as refusal:
         problems = (error(str(refusal)),)
         words = [caught.python, *caught.words[1:]] if target.entry == "python" else caught.words
-        return Plan(engine="bash", command=words, entry=None, cwd=caught.cwd, problems=problems)
+        plan = Plan(engine="bash", command=words, entry=None, cwd=caught.cwd, problems=problems)
+    return replace(plan, command=[plan.command[0], *caught.debugger, *plan.command[1:]])
 
 
 def _head(target: Target, cwd: str) -> bytes:

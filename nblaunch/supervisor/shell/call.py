@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import select
 import signal
@@ -31,16 +32,15 @@ from nblaunch.supervisor.shell.wire import Wire
 _PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _REFUSED = 2
 _TICK = 0.1
-_LAST_WORDS = 1.0  # how long a process that outlives the launcher is listened to
+_LAST_WORDS = 3.0  # how long a process that outlives the launcher is listened to
 
 
 def main() -> NoReturn:
-    """The arguments are the script's Python, and then the launcher's words."""
-    python, *words = sys.argv[1:]
+    """The one argument is what `catch` knows of the call, as JSON."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     stage = Stage(Path(os.environ[variables.STAGE]))
-    caught = Caught(words=words, python=python, cwd=os.getcwd(), environ=without_stage(os.environ))
+    caught = Caught(**json.loads(sys.argv[1]), cwd=os.getcwd(), environ=without_stage(os.environ))
     try:
         code = _Call(stage, caught).run()
     except ConnectionError:
@@ -76,7 +76,8 @@ class _Call:
             print(f"nblaunch: {failure.message}", file=sys.stderr, flush=True)
         else:
             code = self._run_launcher(plan, self._environment(plan))
-            failure = _interruption(self._signals[0]) if code and self._signals else None
+            signals = [*self._signals, -code] if code < 0 else self._signals
+            failure = _interruption(signals[0]) if code and signals else None
         self._desk.ask("ended", exit_code=code, failure=failure)
         return code
 
@@ -114,8 +115,9 @@ class _Call:
             relay.copy(_TICK)
             if not self._signals and select.select([self._desk.socket], [], [], 0)[0]:
                 signal.raise_signal(signal.SIGTERM)  # the supervisor has died
-        while not relay.drained and relay.copy(_LAST_WORDS):
-            pass
+        deadline = time.monotonic() + _LAST_WORDS
+        while not relay.drained and time.monotonic() < deadline:
+            relay.copy(_TICK)
         return process.returncode
 
     def _pass_signals_to(self, process: subprocess.Popen[bytes]) -> None:
@@ -143,5 +145,5 @@ def _interruption(number: int) -> Failure:
     return Failure(
         kind="launcher-killed",
         message=f"The launcher was ended by {signal.Signals(number).name}.",
-        advice="The script may have sent it, as `timeout`, `kill` or a trap does.",
+        advice="It came from the script (`timeout`, `kill`, a trap), a person or the OOM killer.",
     )

@@ -11,7 +11,10 @@ from nblaunch.spec import variables
 
 
 def catch() -> None:
-    words = ["python", *sys.orig_argv[1:]]
+    arguments = sys.orig_argv[1:]
+    debugged = arguments[:2] == ["-m", "debugpy"] and "-m" in arguments[2:]
+    debugger = arguments[: arguments.index("-m", 2)] if debugged else []
+    words = ["python", *arguments[len(debugger) :]]
     call = recognise(words)
     if call is None or not is_launcher_call(words):
         return
@@ -31,4 +34,5 @@ def catch() -> None:
         if variables.HOLD in os.environ:
             os._exit(1)
         return
-    os.execv(start[0], [*start, sys.executable, *words])
+    known = {"words": words, "python": sys.executable, "debugger": debugger}
+    os.execv(start[0], [*start, json.dumps(known)])

@@ -111,7 +111,7 @@ class Visit:
     def peek(self) -> Caught | None:
         return next((call.caught for call in self._desk.open_calls()), None)
 
-    def release(self, options: Any) -> None:
+    def release(self, options: Any) -> bool:
         desk = self._desk
         with desk.lock:
             spec = replace(desk.order.spec, options=decode(Options, options))
@@ -119,6 +119,7 @@ class Visit:
             desk.stage.holding.unlink(missing_ok=True)
             desk.stage.held.unlink(missing_ok=True)
             desk.released.set()
+        return True
 
     def dismiss(self) -> None:
         self._desk.dismissed = True

@@ -23,9 +23,9 @@ from nblaunch.supervisor import launcher, verdict
 from nblaunch.supervisor.driver import Ending
 from nblaunch.supervisor.node import Node
 from nblaunch.supervisor.order import Order
-from nblaunch.supervisor.shell import leftovers
+from nblaunch.supervisor.shell import lingering
 from nblaunch.supervisor.shell.blame import script_failure
-from nblaunch.supervisor.shell.desk import Desk
+from nblaunch.supervisor.shell.desk import Call, Desk
 from nblaunch.supervisor.shell.output import ScriptOutput, Secrets
 from nblaunch.supervisor.shell.stage import Stage
 
@@ -146,7 +146,7 @@ class ShellNode(Node):
 
     def _patience(self, process: Process) -> float:
         words = processes.command(process.pid)
-        return leftovers.patience(words, self._own_words, bool(self._desk.calls))
+        return lingering.patience(words, self._own_words, bool(self._desk.calls))
 
     def _ending(self, code: int) -> Ending:
         self._output.finish()
@@ -155,8 +155,7 @@ class ShellNode(Node):
         if self._stopping:
             return Ending(code, stopped="Ended at its launcher call." * self._desk.dismissed)
         failed = next((call for call in self._desk.calls if call.exit_code), None)
-        by_script = failed and failed.failure and failed.failure.kind == "launcher-killed" and code
-        if failed and failed.exit_code and not (by_script and code < 124):
+        if failed and failed.exit_code and not _went_down_with_script(failed, code):
             return Ending(failed.exit_code, failed.failure)
         if code:
             output = verdict.last_output(self._run, self._stream)
@@ -176,6 +175,12 @@ class ShellNode(Node):
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+def _went_down_with_script(call: Call, code: int) -> bool:
+    """Whether a script that failed for a reason of its own, with `code`, ended this launcher."""
+    killed = call.failure is not None and call.failure.kind == "launcher-killed"
+    return killed and 0 < code < 128 and code != call.exit_code
 
 
 def _shown(words: Sequence[str]) -> str:

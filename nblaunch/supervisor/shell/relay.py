@@ -39,15 +39,12 @@ class Relay:
         first = self._output(stream, 1)
         return [first, os.dup(first) if self._together else self._output(stream, 2)]
 
-    def copy(self, timeout: float) -> bool:
-        """Whether there was anything to do."""
-        ready = self._selector.select(timeout)
-        for key, _ in ready:
+    def copy(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
             if key.data:
                 self._copy(key.fd, key.data)
             else:
                 self._admit()
-        return bool(ready)
 
     @property
     def drained(self) -> bool:

@@ -23,6 +23,11 @@ _MARK = "bash\r"  # no other folder has a program of this name
 _SHIMS = (*_LAUNCHERS, "python", "python3", _MARK)
 _LONGEST_TMP = 60  # a socket's path may have only about 100 bytes
 _OWN_BASH_ENV = "NBLAUNCH_BASH_ENV"
+_BASH_ENV = """{{ _nblaunch_flags=$-; set +x; }} 2>/dev/null
+{names}
+source {trap}
+[[ $_nblaunch_flags != *x* ]] || set -x
+"""
 _START_CALL = (
     "import sys; sys.path[:] = {}; from nblaunch.supervisor.shell import call; call.main()"
 )
@@ -76,7 +81,7 @@ class Stage:
         }
         names = " ".join(f"nblaunch_{k}={shlex.quote(str(v))}" for k, v in places.items())
         trap = shlex.quote(str(_HERE / "trap.sh"))
-        (self.path / "env").write_text(f"{{ {names}; source {trap}; }} 2>/dev/null\n")
+        (self.path / "env").write_text(_BASH_ENV.format(names=names, trap=trap))
         shims.mkdir(exist_ok=True)
         for name in _SHIMS:
             (shims / name).write_text(

@@ -3,17 +3,19 @@
 
 # Runs before each command of the script.
 _nblaunch_step() {
-    [[ -z ${_nblaunch_guarding-} && $BASH_COMMAND != *nblaunch_* ]] || return 0
+    case $_nblaunch_guarding:$BASH_COMMAND in
+    [!:]* | :_nblaunch_* | :local\ _nblaunch_* | *\$nblaunch_stage*) return 0 ;; # one of ours
+    esac
     [[ -z ${NBLAUNCH_HOLD-} ]] || _nblaunch_hold
     # Within the script's own traps it stays the same, so they never get the blame.
-    [[ $BASH_COMMAND != "${_nblaunch_command-}" ]] || return 0
+    [[ $BASH_COMMAND != "$_nblaunch_command" ]] || return 0
     _nblaunch_command=$BASH_COMMAND
     _nblaunch_record "$1"
     [[ ${BASH_XTRACEFD-} == "${_nblaunch_trace-}" ]] || _nblaunch_arm
 
     [[ -z ${_nblaunch_guards-} ]] || _nblaunch_unguard
     case $BASH_COMMAND in
-    which\ * | type\ * | hash\ * | command\ -[vV]\ * | *\$PATH* | *\$\{PATH*)
+    which\ * | */which\ * | type\ * | hash\ * | command\ -[vV]\ * | *\$PATH* | *\$\{PATH*)
         _nblaunch_withdraw PATH "$nblaunch_shims" ;;
     *) _nblaunch_lead PATH "$nblaunch_shims" ;;
     esac
@@ -138,7 +140,7 @@ _nblaunch_clean() {
 }
 
 _nblaunch_guard_source() {
-    local IFS=$' \t\n' name word rest
+    local IFS=$' \t\n' name word rest _nblaunch_text
     read -r name word rest <<<"$BASH_COMMAND"
     _nblaunch_expand "$word"
     _nblaunch_clean "$_nblaunch_word" || return 0
@@ -155,24 +157,25 @@ _nblaunch_name() {
 # Start over on `_nblaunch_text`, under the name $1. Bash lets BASH_SOURCE be set only if it has
 # found that name in its environment.
 _nblaunch_rerun() {
-    local flags=${-//[!aeuxE]/}
+    local flags=${_nblaunch_flags//[!aeuxE]/}
     printf %s "${flags:+set -$flags; }$_nblaunch_text" >|"$nblaunch_stage/script-$$"
+    unset _nblaunch_text
     local name='unset BASH_SOURCE; BASH_SOURCE=("$0") _nblaunch_renamed=1'
     exec env BASH_SOURCE= "$BASH" -c "$name; eval \"\$(<\"\$nblaunch_stage/script-\$\$\")\"" "$@"
 }
 
 _nblaunch_begin() {
-    _nblaunch_start=$PWD
-    if [[ -z ${BASH_EXECUTION_STRING+set} ]]; then
-        if [[ $0 == "$nblaunch_stage/cell" ]]; then
-            _nblaunch_clean "$0"
-            _nblaunch_rerun "$PWD/cell" "$@"
-        fi
-        ! _nblaunch_clean "$0" || _nblaunch_rerun "$0" "$@"
+    local _nblaunch_text
+    if [[ $0 == "$nblaunch_stage/cell" ]]; then
+        _nblaunch_clean "$0"
+        _nblaunch_rerun "$PWD/cell" "$@"
+    elif [[ -z ${BASH_EXECUTION_STRING+set} ]] && _nblaunch_clean "$0"; then
+        _nblaunch_rerun "$0" "$@"
     fi
-    _nblaunch_text=
 }
 
+# A parent with `set -a` has exported its own.
+_nblaunch_start=$PWD _nblaunch_command= _nblaunch_guarding= _nblaunch_renamed=
 _nblaunch_begin "$@" || :
 [[ ! -r $nblaunch_bash_env ]] || source "$nblaunch_bash_env"
 _nblaunch_arm
