@@ -39,11 +39,13 @@ def save(settings: Settings, step: Any, keep: Any, objects: dict[str, Any]) -> P
     state[f"rank-{settings.rank}"] = (rests, random_state())  # a tuple is pickled as one value
 
     shelf = Shelf(settings.output_dir, job_name())
-    draft = _on_rank_0(shelf.new_draft)
+    draft, room = _on_rank_0(lambda: (shelf.new_draft(), shutil.disk_usage(shelf.folder).free))
     try:
         for name, engine in engines.items():
             engine.save_checkpoint(draft, tag=name, save_latest=False)
-        with _plain_errors(f"Step {step} could not be saved in {shelf.folder}"):
+        # torch's words for a full disk are "unexpected pos", so the room is stated with them.
+        where = f"{shelf.folder}, which had {room / 1e6:,.0f} MB free"
+        with _plain_errors(f"Step {step} could not be saved in {where}"):
             # Where copies differ, as BatchNorm's statistics do, rank 0's is the model's.
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
             dcp.save(state, checkpoint_id=draft, planner=planner)

@@ -129,6 +129,11 @@ def snapshots(objects: Mapping[str, Any]) -> dict[str, Snapshot]:
         if isinstance(value, kind)
     }
     for name, value in objects.items():
+        if isinstance(value, dict) and (hasattr(value, "_metadata") or "param_groups" in value):
+            raise LaunchError(
+                f"{name} is a state dict, and restoring it would leave its owner as it is. "
+                "Pass the model or the optimizer itself."
+            )
         if name not in found:
             if not hasattr(value, "load_state_dict"):
                 raise LaunchError(

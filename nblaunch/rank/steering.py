@@ -30,6 +30,7 @@ _opened: Counter[str] = Counter()
 class Steering:
     def __init__(self, run: RunFolder, store: Any, settings: Settings) -> None:
         self._run, self._store, self._settings = run, store, settings
+        report("steerable")
         self._serial = 0
         self._step = 0
         self._next_look = self._stride = 1
@@ -65,6 +66,9 @@ class Steering:
 
     def _newest_request(self) -> Any:
         """Only node 0 is sure to see the run folder, so rank 0 passes its request on."""
+        if (run := run_folder()) and run != self._run:  # a later cell of a group
+            self._run = run
+            report("steerable")
         seen: Any = _NO_REQUEST
         with contextlib.suppress(ValueError, TypeError, KeyError):
             asked = json.loads(self._run.asked("set") or "")
@@ -83,8 +87,6 @@ def open_steering(settings: Settings) -> Steering | None:
         return None
     prefix = f"nblaunch/{job_name()}/{settings.attempt}"
     _opened[prefix] += 1
-    if _opened[prefix] == 1:
-        report("steerable")
     return Steering(run, dist.PrefixStore(f"{prefix}/{_opened[prefix]}", store), settings)
 
 

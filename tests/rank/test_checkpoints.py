@@ -164,7 +164,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(rank):
     last = cfg.save(1, data=torch.ones(1_000_000))
     resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limit[1]))
     try:
-        with pytest.raises(LaunchError, match=r"Step 2 could not be saved.*File too large"):
+        with pytest.raises(LaunchError, match=r"Step 2 could not be saved.* MB free"):
             cfg.save(2, data=torch.zeros(1_000_000))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limit)
@@ -178,6 +178,7 @@ def test_mistakes_are_refused_before_anything_is_loaded(rank):
         "Name the objects": lambda: cfg.save(1),
         "whole number from 0": lambda: cfg.save(model, model=model),
         "Put it in a dict": lambda: cfg.save(1, epoch=3),
+        "Pass the model": lambda: cfg.restore(model=model.state_dict()),
         "has model, optimizer, and no net": lambda: cfg.restore(net=model),
         r"bias is \(2,\) in .* but \(3,\) here": lambda: cfg.restore(model=torch.nn.Linear(2, 3)),
         r"bias is \(2,\) in .* but absent": lambda: cfg.restore(model=torch.nn.Linear(2, 2, False)),

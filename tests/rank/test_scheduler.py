@@ -69,6 +69,14 @@ def test_a_changed_peak_survives_a_resume_unless_the_launch_has_a_new_one(rank):
         assert follow(resumed, 1) == [expected]
 
 
+def test_a_scheduler_from_an_earlier_cell_of_a_group_takes_the_next_cells_changes(rank):
+    scheduler = rank.start(lr=0.1).scheduler(sgd(1))
+    rank.start()
+    rank.run.ask("set", json.dumps({"serial": 1, "values": {"lr": 0.4}}))
+    assert follow(scheduler, 2) == [0.1, 0.4]
+    assert rank.events("steerable")
+
+
 def test_a_damaged_request_is_passed_over(rank):
     scheduler = rank.start(lr=0.1).scheduler(sgd(1))
     rank.run.ask("set", '{"serial"')
