@@ -58,14 +58,11 @@ class CellDraft(_Grouped):
         if not self._job:
             return super()._plan(spec, run)
         _refuse_conflicts(spec.options, self._job)
-        options = replace(
-            spec.options,
-            **_fixed(self._job.spec.options, self._job.plan)
-            | {"master_port": None}  # it is in use, by the group
-            | self._numbers(spec.options).numbers(),
-            output_dir=spec.options.output_dir or self._job.plan.output_dir,
-        )
-        plan = super()._plan(replace(spec, options=options), run)
+        settled = _fixed(self._job.spec.options, self._job.plan)
+        settled |= self._numbers(spec.options).numbers()
+        settled["master_port"] = None  # it is in use, by the group
+        settled["output_dir"] = spec.options.output_dir or self._job.plan.output_dir
+        plan = super()._plan(replace(spec, options=replace(spec.options, **settled)), run)
         return replace(plan, command=self._job.plan.command)
 
     def _numbers(self, options: Options) -> Training:

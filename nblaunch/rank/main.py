@@ -13,8 +13,9 @@ def main() -> None:
 
     code, *argv = sys.argv[1:]
     run = run_folder()
+    result = run.result(own_rank()) if run else None
     clear_main()
-    if not run_shipped(Path(code).absolute(), argv, run and run.result(own_rank())):
+    if not run_shipped(Path(code).absolute(), argv, result):
         sys.exit(1)
 
 

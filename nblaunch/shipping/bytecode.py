@@ -33,7 +33,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 def names_used(codes: Iterable[CodeType], operations: frozenset[int]) -> list[str]:
     """The names that these operations are applied to, in order. `dis` takes 30 times as long."""
-    names = {}
+    names: dict[str, None] = {}
     for code in codes:
         raw, high = code.co_code, 0
         for operation, low in zip(raw[::2], raw[1::2], strict=True):

@@ -234,7 +234,7 @@ class _Flow(ast.NodeVisitor):
 
 def _split(code: CodeType) -> tuple[list[CodeType], list[CodeType]]:
     """The code that runs along with this code, and the code that runs only when called."""
-    now, later = [code], []
+    now, later = [code], list[CodeType]()
     for inner in code.co_consts:
         if not isinstance(inner, CodeType):
             continue

@@ -28,7 +28,7 @@ _spawner: int | None = None  # this process, once it has spawned another
 def serve_spawned_processes() -> None:
     # multiprocessing does not run a main module again that has this name.
     sys.modules["__main__"].__spec__ = ModuleSpec("__main__", None)
-    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
+    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment,unused-ignore]
 
 
 class _SpawnPickler(Pickler):

@@ -5,6 +5,7 @@ import __future__
 
 import ast
 import inspect
+import io
 import pickle
 import pickletools
 import shutil
@@ -106,10 +107,13 @@ def _hidden_in_source(text: str, hide: Hide) -> str:
 
 def _hidden_in_pickle(path: Path, hide: Hide) -> bytes:
     """Each secret string becomes a call of `os.getenv`. Frames go, as their sizes would be off."""
-    data, parts, copied = path.read_bytes(), [], 0
+    data, parts, copied, before = path.read_bytes(), [], 0, ""
     with path.open("rb") as file:
         for opcode, value, start in pickletools.genops(file):
-            variable = "BINUNICODE" in opcode.name and hide(str(value), "")
+            text = str(value) if "BINUNICODE" in opcode.name else ""
+            # A global's name comes just before its value; a list of such names holds no secret.
+            variable = text and hide(text, "" if text.isupper() and "_" in text else before)
+            before = before if opcode.name in ("MEMOIZE", "FRAME") else text
             if variable or opcode.name == "FRAME":
                 parts += [data[copied:start], _getenv(variable) if variable else b""]
                 copied = file.tell()
