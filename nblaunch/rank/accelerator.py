@@ -12,35 +12,44 @@ from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin, pa
 from nblaunch.errors import LaunchError
 from nblaunch.rank.mesh import own_device
 from nblaunch.rank.settings import Settings
-from nblaunch.rank.zero import shared_config
+from nblaunch.rank.zero import shared_config, spare_the_compiler
+
+HELPER = "accelerator()"
 
 
 def accelerator(settings: Settings, keywords: dict[str, Any]) -> Any:
-    helper = "accelerator()"
-    sharding = prepare_state(settings, helper)
+    sharding = prepare_state(settings, HELPER)
     chosen: dict[str, Any] = {}
     if settings.precision:
         chosen["mixed_precision"] = "no" if settings.precision == "fp32" else settings.precision
     if settings.chose_accumulation:
         chosen["gradient_accumulation_steps"] = settings.grad_accum
     arguments = overlay(settings, keywords, chosen)
-    # Under `accelerate launch`, Accelerate builds these plugins itself, with the YAML's details.
+    # Under `accelerate launch`, Accelerate builds the plugin itself, with the YAML's details.
     if sharding == DistributedType.FSDP and not parse_flag_from_env("ACCELERATE_USE_FSDP"):
         plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
         )
         arguments.setdefault("fsdp_plugin", plugin)
-    if sharding == DistributedType.DEEPSPEED and not launcher_set_up_deepspeed():
-        config = {
-            "train_micro_batch_size_per_gpu": "auto",
-            "gradient_accumulation_steps": arguments.get("gradient_accumulation_steps", 1),
-            "gradient_clipping": 0.0,
-            **shared_config(settings, helper),
-        }
-        arguments.setdefault("deepspeed_plugin", DeepSpeedPlugin(hf_ds_config=config))
+    if sharding == DistributedType.DEEPSPEED:
+        accumulation = arguments.get("gradient_accumulation_steps", 1)
+        plugin = arguments.get("deepspeed_plugin") or _deepspeed_plugin(settings, accumulation)
+        shared_config(settings, HELPER, plugin.deepspeed_config)
+        arguments["deepspeed_plugin"] = plugin
     arguments.setdefault("cpu", on_cpu(settings) and sharding != DistributedType.DEEPSPEED)
     settings.use("strategy", "precision", "grad_accum")
     return Accelerator(**arguments)
+
+
+def _deepspeed_plugin(settings: Settings, accumulation: int) -> Any:
+    if launcher_set_up_deepspeed():
+        return DeepSpeedPlugin()
+    defaults = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": accumulation,
+        "gradient_clipping": 0.0,
+    }
+    return DeepSpeedPlugin(hf_ds_config=defaults | shared_config(settings, HELPER))
 
 
 def on_cpu(settings: Settings) -> bool:
@@ -82,6 +91,7 @@ def _shard_on_cpu(sharding: Any) -> None:
     """
     state = PartialState(cpu=True)
     if sharding == DistributedType.DEEPSPEED:
+        spare_the_compiler()
         os.environ.pop("ACCELERATE_USE_CPU", None)
         state.distributed_type = sharding
     elif state.distributed_type == DistributedType.MULTI_CPU:

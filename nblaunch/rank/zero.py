@@ -31,6 +31,8 @@ def is_engine(value: Any) -> bool:
 def deepspeed_config(settings: Settings) -> Json:
     """For `deepspeed.initialize`, which fills in no "auto" and may be given no optimizer."""
     config = shared_config(settings, "deepspeed_config()")
+    if "deepspeed" in sys.modules and own_device(settings).type == "cpu":
+        spare_the_compiler()
     if settings.lr is not None:
         adam = {"torch_adam": True} if own_device(settings).type == "cpu" else {}  # no compiler
         optimizer = config.setdefault("optimizer", {"type": "AdamW", "params": adam})
@@ -45,14 +47,25 @@ def deepspeed_config(settings: Settings) -> Json:
     return config
 
 
-def shared_config(settings: Settings, helper: str) -> Json:
-    """The part that also suits Accelerate and Trainer, which bring their own optimizer."""
+def spare_the_compiler() -> None:
+    """On a CPU, DeepSpeed's first start compiles an all-reduce for a minute. gloo's serves."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def shared_config(settings: Settings, helper: str, config: Json | None = None) -> Json:
+    """The part that also suits Accelerate and Trainer, which bring their own optimizer.
+
+    A `config` that is given takes the file's place, and is changed in place.
+    """
     settings.refuse_sizes(helper, "tp", "pp", "cp", "ep")
     if settings.strategy == "fsdp":
         raise LaunchError(
             "DeepSpeed cannot apply fsdp. Use cfg.wrap(model), or launch with --strategy zero3."
         )
-    config = _read(settings.deepspeed) if settings.deepspeed else {}
+    if config is None:
+        config = _read(settings.deepspeed) if settings.deepspeed else {}
     config.setdefault("zero_allow_untested_optimizer", True)
     zero = config.setdefault("zero_optimization", {"stage": 0})
     if settings.strategy:
@@ -69,9 +82,6 @@ def shared_config(settings: Settings, helper: str) -> Json:
     settings.use("strategy", "precision", "batch_size", "grad_accum", "global_batch_size")
     if own_device(settings).type == "cpu":
         config["zero_optimization"] = {**_ZERO_ON_A_CPU, **zero}
-        if deepspeed := sys.modules.get("deepspeed"):
-            # Otherwise its first start compiles an all-reduce for a minute. gloo's serves.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return config
 
 

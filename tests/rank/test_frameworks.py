@@ -50,6 +50,11 @@ def test_batch_schedule_and_strategy_are_carried_on_a_cpu_too(cases, helper, str
     assert cases[name]["held"] == share * cases["reference"]["held"]
 
 
+def test_the_batch_size_reaches_a_deepspeed_that_accelerates_launcher_set_up(cases):
+    cases.assert_as_plain_torch("accelerate launch zero2")
+    assert cases["accelerate launch zero2"]["wrapper"] == "DeepSpeedEngine"
+
+
 def test_a_prepared_scheduler_does_not_run_once_for_each_rank(cases):
     cases.assert_as_plain_torch("accelerator plain")
 

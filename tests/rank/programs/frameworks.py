@@ -81,8 +81,9 @@ def zero_with_its_own_optimizer():
     return optimizer.param_groups[0]["lr"]
 
 
-def accelerated(plain=False, **numbers):
+def accelerated(plain=False, variables=(), **numbers):
     cfg = fresh(**numbers)
+    os.environ.update(variables)
     accelerator = Accelerator(gradient_accumulation_steps=2) if plain else cfg.accelerator()
     model = toy.net()
     optimizer = torch.optim.Adam(model.parameters())
@@ -184,6 +185,12 @@ for strategy in ("ddp", "fsdp", "zero2", "zero3"):
     case(f"accelerator {strategy}", accelerated, strategy=strategy)
     case(f"trainer {strategy}", trained, strategy=strategy)
     case(f"trainer resumed {strategy}", trainer_resumed, strategy)
+as_its_launcher_would = {
+    "ACCELERATE_USE_DEEPSPEED": "true",
+    "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2",
+    "ACCELERATE_GRADIENT_CLIPPING": "0",
+}
+case("accelerate launch zero2", accelerated, variables=as_its_launcher_would, strategy="zero2")
 case("too late", too_late)
 case("arguments", launched_arguments)
 case("accelerator tp", accelerated, tp=2)
