@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nblaunch.client.job import Job
+from nblaunch.engines import slurm
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.standalone import TRAIN, write_standalone
 from nblaunch.spec import variables
@@ -74,6 +75,18 @@ class _Export:
         run = self._folder / "run.sh"
         run.write_text("\n".join(lines), encoding="utf-8", errors="surrogateescape")
         run.chmod(0o755)
+        if self._spec.options.slurm:
+            self._write_batch_file(checks)
+
+    def _write_batch_file(self, checks: list[str]) -> None:
+        """For plain `sbatch`. With no --sbatch, nblaunch runs `srun` in the job that it is in."""
+        plan, options = self._plan, self._spec.options
+        request, name = slurm.read_request(options.sbatch), self._job.mask(self._job.name)
+        flags = slurm.flags(request, name, int(plan.nnodes), plan.nproc)
+        _, *opening = (slurm.HERE if line.startswith("here=") else line for line in self._opening())
+        self._spec = self._spec.updated(sbatch=None)
+        body = "\n".join([*opening, *checks, "", *self._nblaunch_lines()])
+        (self._folder / "job.sbatch").write_bytes(os.fsencode(slurm.batch_file(flags, body)))
 
     def _opening(self) -> Iterator[str]:
         job, cwd = self._job, shlex.quote(self._plan.cwd)

@@ -36,6 +36,7 @@ class Caught:
     debugger: list[str]  # `-m debugpy` and its flags, if the launcher runs under that
     cwd: str
     environ: dict[str, str]
+    problems: tuple[Problem, ...] = ()  # with the script's lines before it
 
     def secrets(self) -> set[str]:
         in_words = (value for _, _, value in secrets_in_words(self.words))
@@ -101,7 +102,8 @@ def _plan(spec: Spec, caught: Caught, run: RunFolder) -> Plan:
         problems = (error(str(refusal)),)
         words = [caught.python, *caught.words[1:]] if target.entry == "python" else caught.words
         plan = Plan(engine="bash", command=words, entry=None, cwd=caught.cwd, problems=problems)
-    return replace(plan, command=[plan.command[0], *caught.debugger, *plan.command[1:]])
+    words = [plan.command[0], *caught.debugger, *plan.command[1:]]
+    return replace(plan, command=words, problems=(*caught.problems, *plan.problems))
 
 
 def _head(target: Target, cwd: str) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import signal
 import socket
 import time
@@ -31,6 +32,9 @@ def end_leftovers(run: RunFolder, grace: float) -> None:
             break  # they are another user's now
         warned = True
         time.sleep(0.05)
+    for node, report in run.nodes().items():
+        if report.host == here and run.stage_link(node).is_symlink():  # of a bash script
+            shutil.rmtree(run.stage_link(node).readlink(), ignore_errors=True)
 
 
 def _leftovers(run: RunFolder, known: set[tuple[int, float]]) -> list[Process]:

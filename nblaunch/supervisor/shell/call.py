@@ -43,7 +43,7 @@ def main() -> NoReturn:
     caught = Caught(**json.loads(sys.argv[1]), cwd=os.getcwd(), environ=without_stage(os.environ))
     try:
         code = _Call(stage, caught).run()
-    except ConnectionError:
+    except (ConnectionError, FileNotFoundError):
         sys.exit("nblaunch: the job's supervisor is gone.")
     if code < 0:
         with contextlib.suppress(OSError):
@@ -54,9 +54,9 @@ def main() -> NoReturn:
 
 class _Call:
     def __init__(self, stage: Stage, caught: Caught) -> None:
-        self._stage, self._caught = stage, caught
-        self._desk = Wire(stage.socket)
+        self._stage, self._desk = stage, Wire(stage.socket)
         welcome = self._desk.ask("arrive", pid=os.getpid(), caught=caught)
+        self._caught = decode(Caught, welcome["caught"])
         self._launch, self._applied = welcome["launch"], welcome["applied"]
         self._redirected = redirected(welcome["log"])
         while (order := self._desk.ask("order")) is None:

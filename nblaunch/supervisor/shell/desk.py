@@ -16,7 +16,7 @@ from nblaunch.spec.plan import Plan
 from nblaunch.store import processes
 from nblaunch.supervisor import verdict
 from nblaunch.supervisor.order import Order
-from nblaunch.supervisor.shell import wire
+from nblaunch.supervisor.shell import blame, wire
 from nblaunch.supervisor.shell.output import ScriptOutput
 from nblaunch.supervisor.shell.stage import Stage
 
@@ -26,6 +26,7 @@ class Call:
     pid: int
     caught: Caught
     callers: dict[int, float]  # the processes above it, and their start times
+    slip: Failure | None = None  # of a line before it, for which its plan is refused
     plan: Plan | None = None
     waits_for: str = ""
     gpus: tuple[str, ...] = ()
@@ -75,7 +76,11 @@ class Visit:
 
     def arrive(self, pid: int, caught: Any) -> dict[str, Any]:
         desk = self._desk
-        call = Call(pid, decode(Caught, caught), _ancestors(pid))
+        slips = list(blame.slips(desk.stage, list(desk.output.complaints), desk.order.plan.cwd))
+        desk.output.complaints.clear()
+        problems = tuple(problem for problem, _ in slips)
+        call = Call(pid, replace(decode(Caught, caught), problems=problems), _ancestors(pid))
+        call.slip = next((failure for p, failure in slips if p.level == "error"), None)
         desk.output.secrets.add(call.caught.secrets())
         with desk.lock:
             self._explain_earlier_failure()
@@ -87,6 +92,7 @@ class Visit:
                 desk.stage.held.touch()
         return {
             "launch": launch,
+            "caught": call.caught,
             "applied": [name for plan in earlier for name in plan.carried],
             "log": desk.output.identity,
         }
@@ -102,8 +108,11 @@ class Visit:
         self._calls[0].waits_for, self._calls[0].gpus = reason, tuple(gpus)
 
     def ended(self, exit_code: int, failure: Any) -> None:
-        self._calls[0].failure = failure and decode(Failure, failure)
-        self._calls[0].exit_code = exit_code
+        call = self._calls[0]
+        call.failure = failure and decode(Failure, failure)
+        if call.failure and call.failure.kind == "bad-plan":
+            call.failure = call.slip or call.failure
+        call.exit_code = exit_code
 
     def echo(self, keys: list[int]) -> None:
         self._desk.output.echoes.expect(keys)

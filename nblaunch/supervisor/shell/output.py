@@ -14,11 +14,12 @@ from pathlib import Path
 
 from nblaunch.spec.secrets import fingerprint, secrets_in_words
 from nblaunch.store.files import append_line, open_for_append
+from nblaunch.supervisor.shell.blame import BASH_SAYS
 
 LONGEST_LINE = 1 << 16
 _REMEMBERED = 100_000  # lines, at the least
 _PAUSE = 0.3  # after which an unfinished line is taken as it is
-_TRACED = re.compile(rb"^\++ .*", re.MULTILINE)
+_TRACED = re.compile(r"^\++ .*", re.MULTILINE)
 
 
 def keys_of(data: bytes) -> list[int]:
@@ -85,6 +86,7 @@ class ScriptOutput:
 
     def __init__(self, log: Path, secrets: Secrets) -> None:
         self.echoes, self.secrets = Echoes(), secrets
+        self.complaints: collections.deque[str] = collections.deque(maxlen=5)  # bash's own, lately
         self._log = open_for_append(log)
         self._reader, self.writer = os.pipe()
         stat = os.fstat(self.writer)
@@ -112,6 +114,10 @@ class ScriptOutput:
             self._write(lines)
 
     def _write(self, data: bytes) -> None:
-        self.secrets.search(map(os.fsdecode, _TRACED.findall(data)))
+        data = self.echoes.without(data) if self.echoes else data
+        text = data.decode(errors="replace")
+        self.secrets.search(_TRACED.findall(text))
+        if ": line " in text:
+            self.complaints.extend(match[0] for match in BASH_SAYS.finditer(text))
         with contextlib.suppress(OSError):  # a full disk must not block the script
-            os.write(self._log, self.echoes.without(data) if self.echoes else data)
+            os.write(self._log, data)

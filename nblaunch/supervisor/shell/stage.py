@@ -49,7 +49,7 @@ class Stage:
 
     @property
     def line(self) -> Path:
-        """Where the script last was: file, line and two folders, each ended by a NUL."""
+        """Where the script last was: file, line, flags and two folders, each ended by a NUL."""
         return self.path / "line"
 
     @property

@@ -43,7 +43,7 @@ _nblaunch_record() {
     if [[ $BASH_COMMAND == exit* && ${FUNCNAME[2]-main} != main && ${FUNCNAME[2]} != source ]]; then
         file=${BASH_SOURCE[3]-} line=${BASH_LINENO[2]}
     fi
-    printf '%s\0' "$file" "$line" "$_nblaunch_start" "$PWD" 1<>"$nblaunch_stage/line"
+    printf '%s\0' "$file" "$line" "$-" "$_nblaunch_start" "$PWD" 1<>"$nblaunch_stage/line"
 }
 
 # While a call waits for --panel or --dry-run, so does every shell. A command that was just put

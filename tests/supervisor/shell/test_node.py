@@ -119,7 +119,7 @@ FAILURES = {
         "run.sh:4: cd nowhere",
         "cd: nowhere",
     ),
-    "zero": ("set -e\nn=0\nk=$((9 / n))", "run.sh:3: k=$((9 / n))", "division by 0"),
+    "zero": ("set -e\nn=0\nk=$((9 / n))\n" + RUN, "run.sh:3: k=$((9 / n))", "division by 0"),
     "unset": ("set -u\n\necho $RATE", "run.sh:3: echo $RATE", "RATE: unbound variable"),
     "syntax": ("echo hi\nif then\n", "run.sh:2: if then", "syntax error"),
     "usage": ('[ $# = 1 ] || {\necho "Usage: x"\nexit 3\n}', "run.sh:3: exit 3", "3: Usage: x"),
@@ -138,6 +138,14 @@ def test_a_scripts_own_failure_names_its_line_and_message(run, case):
     failure = run(text).failure
     assert (failure.kind, failure.line) == ("script-error", line)
     assert message in failure.message
+
+
+def test_a_failed_line_that_bash_goes_past_is_shown_and_stops_nothing(run):
+    job = run(f"conda-of-theirs activate\nk=$((9 / 0))\n{RUN}")
+    assert job.state == "succeeded"
+    first, second = (problem.message for problem in job.plan.problems)
+    assert "command not found\n  at run.sh:1: conda-of-theirs activate" in first
+    assert "division by 0" in second
 
 
 def test_a_script_with_no_launcher_is_a_job_that_says_so(run):
