@@ -27,6 +27,7 @@ def serve() -> None:
     held: set[str] = set()
     params: dict[str, Any] = {}
     clear_main()
+    report("note", text="These are a group's ranks. Each of its cells is a job with its own logs.")
     while True:
         report("idle", after=done, held=sorted(held))
         while not (turn := group.current()) or turn.number == done:

@@ -5,7 +5,6 @@ import __future__
 
 import ast
 import inspect
-import io
 import pickle
 import pickletools
 import shutil

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nblaunch.spec.options import Training
+from nblaunch.store import processes
 from nblaunch.store.events import Ranks
 from nblaunch.store.files import read_record, write_record
 from nblaunch.store.folder import RunFolder
@@ -80,6 +81,10 @@ class Group:
         current = self.current()
         after = [event["after"] for event in self._idle_events()]
         return after == [current.number if current else 0] * world_size
+
+    def ranks_gone(self) -> list[int]:
+        lives = self._ranks.refresh().latest()
+        return [life.rank for life in lives if not processes.is_alive(life.pid, life.born)]
 
     def held(self) -> frozenset[str]:
         """The names that cells have assigned on every rank."""

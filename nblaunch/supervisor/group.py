@@ -26,6 +26,7 @@ from nblaunch.supervisor.order import Order
 
 _TO_FAIL_ALIKE = 3.0  # after an error on one rank, before the others are interrupted
 _STUCK = 1.0  # for so long in a collective that a rank which has left the cell never began
+_AFRESH = "Its variables are gone: run its cells again, from the first."
 
 
 class Cell:
@@ -42,15 +43,24 @@ class Cell:
         self._begun = self._stopping = False
         self._halt_at: float | None = None
         self._stuck_since: float | None = None
+        self._gone_since: float | None = None
         self._breaking = ""  # why the group has to end
-        self.notes = [] if self._earlier else [self._introduction()]
+        first = (
+            f"This cell started group {self._name}. Its ranks stay alive until "
+            f"nblaunch.attach({self._name!r}).stop()."
+        )
+        self.notes = [] if self._earlier else [first]
 
     def stop(self) -> None:
         self._stopping = True
 
     def poll(self) -> Ending | None:
         group = _status(self._group.run)
+        if group.state in ENDED:
+            self.notes = []
         ending = self._follow(group) if self._begun else self._queue(group)
+        if ending and self._mirrored and self._mirrored.exit_code is None:
+            self._publish(replace(self._mirrored, usage={}, exit_code=ending.exit_code))
         if ending or len(self._ranks.latest()) == self._world:
             self._run.request_file(SETUP).unlink(missing_ok=True)
         return ending
@@ -89,10 +99,14 @@ class Cell:
         if len(outcomes) == self._world and not _stranded(ranks):
             # What the ranks hold must be on record before the next cell is packed.
             if self._group.is_idle(self._world) or group.state in ENDED:
-                self._publish(usage={})
                 return Ending(int(outcomes != ["succeeded"] * self._world))
         elif group.state in ENDED:
             return self._without_group(group)
+        elif gone := self._group.ranks_gone():
+            # The launcher ends the group, and says why, unless the exit code was 0.
+            self._gone_since = self._gone_since or time.time()
+            if time.time() > self._gone_since + self._order.grace + _STUCK:
+                self._break(f"{name_ranks(gone)} had ended its own process")
         elif self._stopping or "failed" in outcomes:
             self._halt(ranks)
         self._mirror()
@@ -109,18 +123,23 @@ class Cell:
         self._stuck_since = (self._stuck_since or now) if stranded else None
         busy = [r for r in range(self._world) if r not in ranks or not ranks[r].outcome]
         if self._stuck_since and now > self._stuck_since + _STUCK:
-            self._breaking = f"{name_ranks(stranded)} had begun a collective that others never did"
+            self._break(f"{name_ranks(stranded)} had begun a collective that others never did")
         elif now > self._halt_at + self._order.grace + _STUCK and busy:
-            self._breaking = f"{name_ranks(busy)} could not be interrupted in time (--stop-grace)"
-        if self._breaking:
-            self._group.run.ask("stop", f"{self._breaking}, in cell {self._turn.number}.")
+            self._break(f"{name_ranks(busy)} could not be interrupted in time (--stop-grace)")
+
+    def _break(self, reason: str) -> None:
+        self._breaking = reason
+        self._group.run.ask("stop", f"{reason}, in cell {self._turn.number}.")
 
     def _broken(self) -> Ending:
-        loss = f"{self._breaking}, so group {self._name} has ended. {_AFRESH}"
+        loss = f"{self._breaking}, so group {self._name} has ended."
         if self._stopping:
-            self.notes.append(loss)
+            self.notes = [f"{loss} {_AFRESH}"]
             return Ending(1)
-        return Ending(1, _advised(verdict.cause(self._run, self._order.plan, 1), loss))
+        if not any(self._ranks.events("raised")):
+            return Ending(1, Failure(kind="group-ended", message=loss, advice=_AFRESH))
+        cause = verdict.cause(self._run, self._order.plan, 1)
+        return Ending(1, _advised(cause, f"{loss} {_AFRESH}"))
 
     def _without_group(self, group: Status) -> Ending:
         code, loss = group.exit_code or 1, f"Group {self._name} has ended. {_AFRESH}"
@@ -130,7 +149,7 @@ class Cell:
             # How a rank died is in the launcher's log, and its last words are in the cell's.
             with contextlib.suppress(OSError):
                 shutil.copy(self._group.run.log("launcher-0"), self._run.log("launcher-0"))
-                shutil.copy(self._group.run.node_file(0), self._run.node_file(0))
+            self._mirror()
             return Ending(code, _advised(verdict.cause(self._run, self._order.plan, code), loss))
         if group.failure and self._turn.number == 1:
             return Ending(code, group.failure)
@@ -142,24 +161,14 @@ class Cell:
         request = self._run.asked("stacks")
         if request and request > (self._group.run.asked("stacks") or ""):
             self._group.run.ask("stacks", request)
-        self._publish()
-
-    def _publish(self, **changes: object) -> None:
         if report := self._group.run.nodes().get(0):
-            report = replace(report, processes={}, **changes)  # type: ignore[arg-type]
-            if report != self._mirrored:
-                self._mirrored = report
-                with contextlib.suppress(OSError):
-                    write_record(self._run.node_file(0), report)
+            self._publish(replace(report, processes={}))
 
-    def _introduction(self) -> str:
-        return (
-            f"This cell started group {self._name}. Its ranks stay alive until "
-            f"nblaunch.attach({self._name!r}).stop()."
-        )
-
-
-_AFRESH = "Its variables are gone: run its cells again, from the first."
+    def _publish(self, report: NodeReport) -> None:
+        if report != self._mirrored:
+            self._mirrored = report
+            with contextlib.suppress(OSError):
+                write_record(self._run.node_file(0), report)
 
 
 def _stranded(ranks: dict[int, Position]) -> list[int]:

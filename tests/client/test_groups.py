@@ -212,6 +212,12 @@ def test_a_rank_that_leaves_another_in_a_collective_ends_the_group(line, message
     assert cell("'rank' in globals()").results() == [False]
 
 
+def test_a_rank_that_exits_quietly_ends_the_group():
+    source = "import os\nif os.environ['RANK'] == '1': os._exit(0)"
+    failure = cell(source, nproc=2, stop_grace=0).wait().failure
+    assert failure.kind == "group-ended" and "Rank 1 had ended its own process" in failure.message
+
+
 def test_a_cell_that_cannot_be_interrupted_ends_the_group_on_stop():
     source = """
         import time
