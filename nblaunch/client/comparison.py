@@ -44,9 +44,12 @@ class Comparison(Viewable):
 
     def code_differences(self) -> str:
         """A unified diff from the first job's code to each other version."""
+        sources = {job: job.manifest.spec.target.source or "" for job in self.jobs}
+        same_function = len(set(sources.values())) == 1
         versions: dict[str, Job] = {}
-        for job in self.jobs:
-            versions.setdefault(job.mask(_code(job)), job)
+        for job, source in sources.items():
+            whole = same_function or job.manifest.spec.target.form != "function"
+            versions.setdefault(job.mask(_code(job)) if whole else source, job)
         (base, first), *others = versions.items()
         return "\n".join(
             line

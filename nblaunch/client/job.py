@@ -19,8 +19,10 @@ from nblaunch.spec.secrets import Masker, secrets_in
 from nblaunch.spec.spec import Spec
 from nblaunch.store import stacks
 from nblaunch.store.events import Ranks
+from nblaunch.store.fingerprints import Fingerprints
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import ENDED, State, Status, Summary
+from nblaunch.supervisor.leftovers import end_leftovers
 from nblaunch.supervisor.order import DEFAULT_GRACE
 
 if TYPE_CHECKING:
@@ -42,10 +44,12 @@ class Job(Viewable):
 
     @property
     def id(self) -> str:
+        """The time of the launch and a random suffix, such as 20260314-092653-5f8c1a."""
         return self.manifest.id
 
     @property
     def name(self) -> str:
+        """`--name`, or else the name of the script, module or function."""
         return self.manifest.name
 
     @property
@@ -60,12 +64,15 @@ class Job(Viewable):
 
     @property
     def failure(self) -> Failure | None:
-        """The first cause, if the job has failed."""
+        """None, or the first cause: `rank`, `kind`, `message`, `traceback` and `advice`."""
         failure = self.status().failure
         return failure and failure.masked(self.mask)
 
     def wait(self, timeout: float | None = None) -> Job:
-        """Return the job once it has ended in any way. An interrupt stops only the waiting."""
+        """Return the job once it has ended in any way. An interrupt stops only the waiting.
+
+        It raises TimeoutError after `timeout` seconds. `await job` waits without blocking.
+        """
         if not _until(lambda: self.ended, timeout):
             raise TimeoutError(f"Job {self.name} is still {self.state} after {timeout:g} s.")
         return self
@@ -123,7 +130,7 @@ class Job(Viewable):
         self.request_stop()
         if self.wait().state == "lost":
             grace = self.spec.options.stop_grace
-            liveness.end_leftovers(self.run, DEFAULT_GRACE if grace is None else grace)
+            end_leftovers(self.run, DEFAULT_GRACE if grace is None else grace)
 
     def rerun(self, **options: Any) -> Job:
         """Launch the same code and data again, with some options changed."""
@@ -167,7 +174,7 @@ class Job(Viewable):
     @cached_property
     def mask(self) -> Masker:
         known = {*secrets_of(self.spec).values(), *secrets_in(os.environ).values()}
-        return Masker(known, self.manifest.fingerprints)
+        return Masker(known, Fingerprints(self.run, self.manifest))
 
     @cached_property
     def earlier(self) -> list[Job]:

@@ -56,6 +56,7 @@ def fork(cwd: str, log: Path | int) -> int:
     end_with_parent()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller may have ignored it
     nothing = os.open(os.devnull, os.O_RDONLY)
     for source, stream in ((nothing, 0), (output, 1), (output, 2)):
         os.dup2(source, stream)

@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 import nblaunch
 from tests import programs
@@ -44,7 +45,9 @@ def test_a_detached_job_is_listed_followed_stopped_and_cleaned():
 
 
 def test_ctrl_c_stops_the_job():
-    with subprocess.Popen(["nblaunch", "run", write("waits.py", programs.WAITS)]) as process:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = ["nblaunch", "run", write("waits.py", programs.WAITS)]
+    with subprocess.Popen(command, preexec_fn=as_in_a_terminal) as process:
         (job,) = until(nblaunch.jobs)
         printed(job, "ready")
         process.send_signal(signal.SIGINT)

@@ -177,6 +177,7 @@ def test_secrets_reach_the_ranks_and_nothing_that_is_saved_or_shown(monkeypatch)
         attached.rerun()
     with pytest.raises(nblaunch.LaunchError, match="--hub_token"):
         attached.rerun(**options)
+    monkeypatch.setenv("WANDB_API_KEY", secrets[3])
     assert job.rerun().wait().failure.message == job.failure.message
 
 

@@ -46,7 +46,7 @@ def test_mistakes_are_one_message_with_no_traceback_and_start_nothing(kernel):
         "%%launch --lr\n1": "--lr needs a value",
         "%%launch --as 2x\n1": "name of a Python variable",
         "%%launch train.py\n1": "launch a script with %launch",
-        "%%launch\nx = (1,\ny = = 2": "y = = 2",
+        "%%launch\nx = 1\ny = = 2": "y = = 2",
         "%launch -n 2": "Name what to launch",
         "%launch missing.py": "missing.py",
     }.items():

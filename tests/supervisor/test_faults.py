@@ -38,6 +38,10 @@ def assert_nothing_left(processes):
     until(lambda: not living(processes))
 
 
+def recorded(job):
+    return [pid for node in job.run.nodes().values() for pid in node.processes]
+
+
 def failing(launch, statement, **options):
     """Rank 1 runs the statement while rank 0 waits for it in a collective."""
     program = f"""
@@ -108,7 +112,7 @@ def test_a_killed_rank_ends_peers_that_ignore_sigterm(clinging):
 
 def test_a_killed_supervisor_makes_the_job_lost_and_stop_ends_the_rest(clinging):
     job, processes = clinging
-    until(lambda: any(len(n.processes) == len(processes) - 1 for n in job.run.nodes().values()))
+    until(lambda: {p.pid for p in living(processes[1:])} <= {*recorded(job)})
     processes[0].kill()
     assert job.wait().state == "lost"
     job.stop()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import socket
 import time
 from pathlib import Path
@@ -68,7 +67,6 @@ def _answer(connection: socket.socket, listener: socket.socket, path: Path | Non
 def _take(connection: socket.socket, order: Order, code: str, path: Path | None) -> None:
     """In a fork: say whether this job can start warm, and if so become its supervisor."""
     os.setsid()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     outdated = preload.outdated(order.environ)
     if outdated and path:
         path.unlink(missing_ok=True)

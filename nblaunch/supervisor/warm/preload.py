@@ -22,6 +22,7 @@ from nblaunch.supervisor.warm import eligibility
 LIBRARIES = {
     "torch": (
         "torch",
+        "threadpoolctl",
         "torch._dynamo",  # the first optimizer imports it
         "torch.distributed.run",
         "torch.distributed.fsdp",
@@ -131,7 +132,8 @@ def unfit_for(order: Order, code: str) -> str:
     ):
         return "OMP_NUM_THREADS is read at import"
     for name in re.findall(r"\w+", " ".join(map("".join, _ASSIGNMENT.findall(code)))):
-        if _read_at_import(name) or name == "OMP_NUM_THREADS":
+        as_it_is = name in env and re.search(rf"""{name}['"]\W+{re.escape(env[name])}['"]""", code)
+        if (_read_at_import(name) or name == "OMP_NUM_THREADS") and not as_it_is:
             return f"the program sets {name}, which is read at import"
     for folder in eligibility.search_path(order):
         for name in _modules_in(str(folder)):

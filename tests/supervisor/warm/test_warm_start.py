@@ -3,7 +3,7 @@ import os
 import stat
 import subprocess
 import sys
-import sysconfig
+from pathlib import Path
 
 import psutil
 import pytest
@@ -52,6 +52,15 @@ def cold_because(*args, **options):
     job = nblaunch.launch(*args, **options).wait()
     assert (job.state, job.status().start) == ("succeeded", "cold")
     return job, job.status().cold_because
+
+
+def other_environment(folder, *also):
+    """A virtual environment that borrows our packages, but not an editable nblaunch."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "other"], check=True)
+    site = next(folder.glob("other/lib/*/site-packages"))
+    borrowed = [Path(psutil.__file__).parents[1], *also]
+    (site / "borrowed.pth").write_text("\n".join(map(str, borrowed)))
+    return site
 
 
 def helper():
@@ -147,7 +156,7 @@ def test_a_variable_that_is_read_at_import_starts_cold():
 
 
 def test_a_module_that_sets_such_a_variable_starts_cold():
-    write("setup_env.py", "import os\nos.environ['TORCH_LOGS'] = 'recompiles'")
+    write("setup_env.py", "import os\nos.environ[{!r}] = 'recompiles'".format("TORCH_LOGS"))
     _, reason = cold_because(write("t.py", "import setup_env"))
     assert reason == "the program sets TORCH_LOGS, which is read at import"
 
@@ -160,20 +169,14 @@ def test_a_module_with_the_name_of_a_loaded_one_starts_cold():
 
 
 def test_another_python_starts_cold_and_needs_no_nblaunch(folder):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
-    site = next(folder.glob("other/lib/*/site-packages"))
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    other_environment(folder)
     job, reason = cold_because(lambda: sys.prefix, python=folder / "other/bin/python")
     assert "not this Python" in reason
     assert job.result() == str(folder / "other")
 
 
 def test_a_changed_package_retires_the_helper(folder):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
-    site = next(folder.glob("other/lib/*/site-packages"))
-    (site / "borrowed.pth").write_text(
-        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
-    )
+    site = other_environment(folder, Path(nblaunch.__file__).parents[1])
     program = f"""
         import os, nblaunch
         def start():
