@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -170,8 +171,9 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         for notes in set(self._notes.values()):
             notes.show([p for p in problems if self._notes.get(p.option, rest) is notes])
         self._launch.disabled = not form.ready
+        words = [tag("span.word", word) for word in re.split("(?<= )(?=-)", form.line)]
         copy = tag("button.button", "Copy", data_copy=form.line)
-        self._line.head = tag("div.row", tag("code.grow", form.line), copy)
+        self._line.head = tag("div.row", tag("code.grow", words), copy)
         if plan:
             self._draw(plan)
             self._line.notices = cards.changes(mask(str(change)) for change in plan.changes)

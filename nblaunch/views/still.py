@@ -47,9 +47,11 @@ class Still:
         if data == self._data:
             return 0
         self._data = data
-        return self.publish() if self._shown else 0
+        return self.publish()
 
     def publish(self) -> int:
+        if not self._shown:
+            return 0
         display(self._data, raw=True, display_id=self._id, update=True)
         self._carrier.still = self._data
         return 2

@@ -74,14 +74,14 @@ class View(ABC):
         with self._lock:
             self.keep_in(still)
             still.show_after(self.root())
-            if self.needs_ticks and self.subjects():
-                get_ipython().events.register("post_run_cell", self._after_cell)
 
     def keep_in(self, still: Still) -> None:
         """From now on, keep this still up to date."""
         with self._lock:
             self._still = still
             self._update_still()
+            if self.needs_ticks and self.subjects() and (shell := get_ipython()):
+                shell.events.register("post_run_cell", self._after_cell)
 
     def tick(self) -> int:
         with self._lock:

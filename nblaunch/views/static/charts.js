@@ -3,7 +3,6 @@
 const CHART_TOOLS = `
   <label>Smoothing <input type="range" min="0" max="0.98" step="0.02" value="0"></label>
   <label><input type="checkbox"> Log scale</label>`;
-const CHART_FONT = "11px system-ui, sans-serif";
 
 class Charts {
   constructor(element) {
@@ -80,7 +79,7 @@ class Plot {
 
   options(log, behind) {
     const theme = (name) => () => getComputedStyle(this.element).getPropertyValue(name);
-    const axis = { font: CHART_FONT, stroke: theme("--nbl-muted"), ticks: { show: false }, gap: 4 };
+    const axis = { font: chartFont(1), stroke: theme("--nbl-muted"), ticks: { show: false }, gap: 4 };
     const labels = (write) => (_, ticks) => ticks.map((tick) => (tick == null ? "" : write(tick)));
     const line = (stroke, width) => ({
       stroke,
@@ -161,6 +160,11 @@ class Plot {
 
 const WHOLE_STEPS = Array.from({ length: 48 }, (_, i) => [1, 2, 5][i % 3] * 10 ** Math.floor(i / 3));
 
+function chartFont(scale) {
+  const family = getComputedStyle(document.body).getPropertyValue("--jp-ui-font-family");
+  return `${11 * scale}px ${family || "sans-serif"}`;
+}
+
 function floats(view) {
   const count = view.byteLength / 8;
   return Array.from({ length: count }, (_, index) => view.getFloat64(8 * index, true));
@@ -190,7 +194,7 @@ function drawMarks(plot, marks, colour) {
   const text = document.createElement("span");
   let free = bbox.left; // labels that would overlap are left out
   ctx.save();
-  ctx.font = CHART_FONT.replace("11", 11 * ratio);
+  ctx.font = chartFont(ratio);
   Object.assign(ctx, { strokeStyle: colour, fillStyle: colour, lineWidth: ratio });
   Object.assign(ctx, { textAlign: "left", textBaseline: "top" });
   ctx.setLineDash([3 * ratio, 4 * ratio]);

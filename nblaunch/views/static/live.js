@@ -2,6 +2,7 @@
 // It comes last in one module with uPlot, patch.js, charts.js and still.js.
 
 const SLOTS = ["head", "notices", "reply", "charts", "controls", "picker", "logs", "details"];
+const KERNEL_GONE = ["restarting", "autorestarting", "terminating", "dead"];
 
 function render({ model, el }) {
   const root = add(el, "div", "nbl-view nbl-live");
@@ -19,7 +20,22 @@ function render({ model, el }) {
   }
   hideStill(el, model.get("still_id"));
   sendActions(root, model);
-  return () => charts.remove();
+  const stopWatching = watchKernel(el, model);
+  return () => {
+    charts.remove();
+    stopWatching();
+  };
+}
+
+// ipywidgets gives this class to a widget that starts without a kernel. When a kernel goes later,
+// anywidget's views do not get it.
+function watchKernel(element, model) {
+  const statuses = model.widget_manager?.kernel?.statusChanged;
+  const onStatus = (_, status) => {
+    if (KERNEL_GONE.includes(status)) element.classList.add("jupyter-widgets-disconnected");
+  };
+  statuses?.connect(onStatus);
+  return () => statuses?.disconnect(onStatus);
 }
 
 // Follows the end of the logs, but holds still while the user reads further up or selects text.
