@@ -37,7 +37,8 @@ def _unread(spec: Spec, plan: Plan, read: Set[str]) -> list[str]:
 
 def note(spec: Spec, plan: Plan, read: Set[str]) -> str:
     """A sentence on the flags that have had no effect, given the names that the ranks have read."""
-    flags = _unread(spec, plan, read)
+    # In a group, a later cell may read what this one has set.
+    flags = [] if spec.options.group else _unread(spec, plan, read)
     if not flags:
         return ""
     it = "it" if len(flags) == 1 else "them"

@@ -105,7 +105,8 @@ def test_a_large_value_is_sent_again_only_once_it_has_changed(shared):
 
 def test_a_cell_keeps_the_numbers_of_the_one_before_but_for_its_own(shared):
     source = "cfg.lr, cfg.global_batch_size, cfg.steps, dict(cfg.params)"
-    cell("import nblaunch; cfg = nblaunch.config()", lr=0.1, batch_size=4, steps=9, params={"a": 1})
+    numbers = {"lr": 0.1, "batch_size": 4, "steps": 9, "params": {"a": 1}}
+    assert not cell("import nblaunch; cfg = nblaunch.config()", **numbers).wait().status().notes
     assert cell(source, lr=0.2, params={"b": 2}).result() == (0.2, 8, 9, {"a": 1, "b": 2})
     assert cell(source, epochs=2).result()[:3] == (0.2, 8, None)
 
