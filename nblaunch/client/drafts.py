@@ -14,7 +14,7 @@ from typing import Protocol
 from nblaunch.client import listing
 from nblaunch.client.job import Job
 from nblaunch.errors import LaunchError, OptionError
-from nblaunch.planning import machine
+from nblaunch.planning import cluster, machine
 from nblaunch.planning.planner import make_plan
 from nblaunch.shipping.contents import Past
 from nblaunch.spec.masking import masked_plan, masked_spec, secrets_of
@@ -89,7 +89,8 @@ class Draft:
     def _plan(self, spec: Spec, run: RunFolder) -> Plan:
         if spec.options.resume and not spec.options.output_dir:
             spec = spec.updated(output_dir=self._last_output_dir(spec.options.name))
-        return make_plan(spec, self._machine(spec.options), run, os.environ)
+        plan = cluster.forecast if cluster.is_remote(spec.options) else make_plan
+        return plan(spec, self._machine(spec.options), run, os.environ)
 
     def _last_output_dir(self, name: str | None) -> str | None:
         """That of the newest job with this name, or else of this cell, that wrote anything."""

@@ -78,7 +78,7 @@ class DeepSpeed(Engine):
         return [str(index) for index in range(self.whole("num_gpus") or 0)] or None
 
     def use_gpus(self, ids: Sequence[str]) -> None:
-        if not self._hostfile() and self.gpu_ids() != list(ids):
+        if not self._hostfile() and self.nnodes() == "1" and self.gpu_ids() != list(ids):
             for key in ("num_gpus", "num_nodes", "exclude"):
                 self.set(key, None)
             self.set("include", f"localhost:{','.join(ids)}")
@@ -89,6 +89,15 @@ class DeepSpeed(Engine):
         # It counts a CPU as one device for each NUMA node, and refuses slots beyond that count.
         slots = [int(slot) + 1 for slot in self.gpu_ids() or () if slot.isdecimal()]
         return {"LOCAL_SIZE": str(max([*slots, world or 1])), "CUDA_VISIBLE_DEVICES": ""}
+
+    def alone_on_node(self, folder: str) -> dict[str, str]:
+        """Even then it counts the nodes in a hostfile, though it uses none of their names."""
+        self.set("no_ssh", True)
+        nodes, slots = int(self.nnodes()), self.nproc() or 1
+        if len(self._hostfile()) >= nodes:
+            return {}
+        self.set("hostfile", path := os.path.join(folder, "hostfile"))
+        return {path: "".join(f"node-{node} slots={slots}\n" for node in range(nodes))}
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()

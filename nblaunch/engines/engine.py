@@ -83,6 +83,10 @@ class Engine(Settings):
         """Make sure that all the ranks really start. Gives the variables that this needs."""
         return {}
 
+    def alone_on_node(self, folder: str) -> dict[str, str]:
+        """Leave the other nodes to their own launchers. Gives the files that this needs."""
+        return {}
+
     def problems(self) -> Iterator[Problem]:
         return self.parser.check(self.flags, self.title)
 

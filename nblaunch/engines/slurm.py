@@ -12,6 +12,9 @@ from typing import Literal, NoReturn
 
 from nblaunch.errors import Failure, OptionError
 
+# A line that finds the folder of the batch file, of which Slurm runs a copy.
+HERE = """here=$(dirname -- "$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')")"""
+
 _ONE_TASK = "One task on each node starts the ranks. Leave it out, and give the ranks with -n."
 _OWN_LOG = "Output goes to the run folder: see job.logs()."
 _RESERVED = {
@@ -83,7 +86,7 @@ def read_request(text: str | None) -> Request:
     except ValueError as error:
         parser.error(str(error).lower())
     for flags in (*_READ, *_RESERVED):
-        parser.add_argument(*flags.split(), nargs="?" if flags in _RESERVED else None, const="")
+        parser.add_argument(*flags.split(), nargs="?", const="")
     given = parser.parse_known_args(words)[0]
     for flags, instead in _RESERVED.items():
         if getattr(given, (flag := flags.split()[0])[2:].replace("-", "_")) is not None:

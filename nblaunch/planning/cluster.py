@@ -57,6 +57,10 @@ def is_remote(options: Options) -> bool:
     return bool(options.hosts or options.slurm or options.sbatch)
 
 
+def nodes_of(spec: Spec, environ: Mapping[str, str]) -> int | str:
+    return shape_of(spec, environ).nnodes if is_remote(spec.options) else spec.options.nnodes or 1
+
+
 def shape_of(spec: Spec, environ: Mapping[str, str]) -> Shape:
     """The nodes that the options ask for. It raises OptionError if they disagree."""
     options = spec.options

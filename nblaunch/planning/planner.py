@@ -107,6 +107,8 @@ class _Planner:
         problems += engine.problems()
         edits = self.configs.changes()
         files, deepspeed = self.configs.copy(self.run.configs)
+        if options.node_rank is not None and placement.nodes > 1:
+            files |= engine.alone_on_node(str(self.run.configs))
         config = self._config(training, output_dir, deepspeed)
         return Plan(
             **training.numbers(),

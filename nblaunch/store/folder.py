@@ -92,6 +92,10 @@ class RunFolder:
     def node_file(self, node: int) -> Path:
         return self.path / "nodes" / f"node-{node}.json"
 
+    def node_status_file(self, node: int) -> Path:
+        """What a node of a job on other machines would say as the job's status."""
+        return self.path / "nodes" / f"status-{node}.json"
+
     def launch_file(self, launch: int, node: int = 0) -> Path:
         """The masked plan of a shell script's launcher call."""
         return self.path / "launches" / f"plan-{node}-{launch}.json"
@@ -168,6 +172,10 @@ class RunFolder:
         return {
             n: report for n in numbers if (report := read_record(self.node_file(n), NodeReport))
         }
+
+    def node_statuses(self) -> list[Status]:
+        files = map(self.node_status_file, self._numbered("nodes", r"status-(\d+)\.json"))
+        return [status for file in files if (status := read_record(file, Status))]
 
     def launched_plan(self) -> Plan | None:
         """For a shell script, the plan of its latest launcher call."""

@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from nblaunch.store.files import write_record
+from nblaunch.store.files import read_record, write_record
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import ENDED, Status
 
@@ -14,10 +14,11 @@ from nblaunch.store.records import ENDED, Status
 class Board:
     """A write that fails, as on a full disk, is tried again: it must never end the job."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, node: int | None = None) -> None:
         self._run = run
+        self._file = run.status_file if node is None else run.node_status_file(node)
         self._written: Status | None = None
-        self.status = run.status() or Status()  # an adopted job has one
+        self.status = read_record(self._file, Status) or Status()  # an adopted job has one
 
     def update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
@@ -25,5 +26,5 @@ class Board:
             with contextlib.suppress(OSError):
                 if self.status.state in ENDED:
                     self._run.reserve.unlink(missing_ok=True)
-                write_record(self._run.status_file, self.status)
+                write_record(self._file, self.status)
                 self._written = self.status

@@ -32,11 +32,11 @@ def driver_for(order: Order, board: Board) -> Driver:
     if order.spec.options.hosts:
         from nblaunch.supervisor.ssh.driver import SshDriver
 
-        return SshDriver(order, board.update)
+        return SshDriver(order, board)
     if order.spec.options.slurm:
         from nblaunch.supervisor.slurm.driver import SlurmDriver
 
-        return SlurmDriver(order, board.update)
+        return SlurmDriver(order, board)
     if order.group:
         return Cell(order, board.update)
     return node_for(order, board.update)
@@ -64,6 +64,8 @@ class Supervisor:
         self._conclude(ending)
 
     def _on_signal(self, number: int, frame: object) -> None:
+        if self._board.status.slurm_job:  # a hub that ends idle servers must not cancel it
+            os._exit(0)
         self._stopped = f"The supervisor received {signal.Signals(number).name}."
 
     def _poll(self) -> Ending | None:

@@ -18,6 +18,7 @@ from nblaunch.spec.secrets import Masker, secrets_in
 from nblaunch.spec.spec import Spec
 from nblaunch.store.files import write_record
 from nblaunch.store.folder import RunFolder
+from nblaunch.supervisor.board import Board
 from nblaunch.supervisor.driver import Ending
 from nblaunch.supervisor.order import Order
 from nblaunch.supervisor.shell import node_for
@@ -53,9 +54,13 @@ def run_node(order: Order, must_stop: Callable[[], bool]) -> Ending:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
-    node = node_for(order, lambda **_: None)
-    while (ending := node.poll()) is None:
+    board = Board(order.run, order.node)
+    node = node_for(order, board.update)
+    while True:
+        ending = node.poll()
+        board.update(notes=tuple(node.notes))
+        if ending:
+            return ending
         time.sleep(_TICK)
         if signals or must_stop():
             node.stop()
-    return ending

@@ -35,12 +35,18 @@ def has_routable_name() -> bool:
         return False
 
 
-def for_gloo(address: str) -> dict[str, str]:
-    """Unless told otherwise, gloo has its peers dial whatever our own name resolves to."""
+def interfaces() -> dict[str, str]:
+    """Each interface's name, by its IPv4 address."""
+    found = {}
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):
                 answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
-                if socket.inet_ntoa(answer[20:24]) == address:
-                    return {"GLOO_SOCKET_IFNAME": name}
-    return {}
+                found[socket.inet_ntoa(answer[20:24])] = name
+    return found
+
+
+def for_gloo(address: str) -> dict[str, str]:
+    """Unless told otherwise, gloo has its peers dial whatever our own name resolves to."""
+    name = interfaces().get(address)
+    return {"GLOO_SOCKET_IFNAME": name} if name else {}

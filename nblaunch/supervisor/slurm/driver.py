@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shlex
 import signal
@@ -24,13 +25,14 @@ from nblaunch.supervisor.slurm.commands import FORGOTTEN, Slurm
 
 _TICK = 0.25
 _SOONEST, _LATEST = 1.0, 30.0  # seconds between two questions to the controller
-_MARGIN = 15.0
+_MARGIN = 5.0
 
 
 class SlurmDriver(Background):
     """The run folder shows what the nodes do, so the controller is asked seldom."""
 
     _started = False
+    _deadline = math.inf  # for the nodes to end their ranks, once Stop has come
 
     @property
     def _log(self) -> Path:
@@ -68,10 +70,12 @@ class SlurmDriver(Background):
     def _follow(self, job: str) -> Ending:
         signs, gap, due, cancelled = None, _SOONEST, 0.0, False
         while True:
-            if (latest := self._signs()) != signs:
+            overdue = self._is_overdue(task.FOR_SCANCEL)
+            ended = self.stopping.is_set() and task.have_ended(self.run, self.order.plan.nnodes)
+            if (latest := (self._signs(), overdue)) != signs:
                 signs, gap, due = latest, _SOONEST, min(due, time.monotonic() + _SOONEST)
             if time.monotonic() >= due:
-                cancelled = cancelled or (self.stopping.is_set() and self._slurm.cancel(job))
+                cancelled = cancelled or ((overdue or ended) and self._slurm.cancel(job))
                 standing = self._slurm.standing(job)
                 due, gap = time.monotonic() + gap, min(1.5 * gap, _LATEST)
                 if standing and standing.state in (*slurm.ENDED, FORGOTTEN):
@@ -87,7 +91,15 @@ class SlurmDriver(Background):
             self._started, cold = True, self.order.cold_because
             started = time.time()
             self.tell(state="starting", detail="", started=started, start="cold", cold_because=cold)
-        return codes, size_of(self._log), self.stopping.is_set()
+        return codes, size_of(self._log)
+
+    def _is_overdue(self, reason: str = "") -> bool:
+        """On Stop the nodes go first: Slurm's own SIGTERM would interrupt a rank that saves."""
+        if self.stopping.is_set() and self._deadline == math.inf:
+            self._deadline = time.monotonic() + self._started * (self.order.grace + _MARGIN)
+            with contextlib.suppress(OSError):
+                self.run.ask(task.ABORT, reason)
+        return time.monotonic() >= self._deadline
 
     def _batch_ending(self, job: str, state: str) -> Ending:
         self._signs()
@@ -103,7 +115,7 @@ class SlurmDriver(Background):
     def _step(self, shape: Shape) -> Ending:
         """Stop ends the step through the run folder: the allocation is the user's."""
         command, env = self._srun(shape)
-        self.notes = [f"It runs in Slurm job {shape.allocation}, as this process does."]
+        self.remarks = [f"It runs in Slurm job {shape.allocation}, as this process does."]
         self.tell(state="queued", detail=f"Waiting for a step in Slurm job {shape.allocation}.")
         try:
             with self._log.open("ab") as log:
@@ -116,14 +128,9 @@ class SlurmDriver(Background):
                 )
         except FileNotFoundError:
             raise LaunchError("There is no srun on this machine.") from None
-        deadline = math.inf
         while step.poll() is None:
             self._signs()
-            if self.stopping.is_set() and deadline == math.inf:
-                deadline = time.monotonic() + self._started * (self.order.grace + _MARGIN)
-                if self.run.path.exists():
-                    self.run.ask("abort")
-            if time.monotonic() >= deadline:
+            if self._is_overdue():
                 step.terminate()
             time.sleep(_TICK)
         self._signs()
@@ -136,12 +143,13 @@ class SlurmDriver(Background):
         reports = list(self.run.nodes().values())
         codes = [report.exit_code for report in reports]
         failure = next((report.failure for report in reports if report.failure), None)
-        if failure or (codes and None not in codes and (any(codes) or self._all_came(len(codes)))):
+        all_came = len(reports) == self.order.plan.nnodes
+        if failure or (all_came and None not in codes):
             return Ending(next(filter(None, codes), 0), failure)
-        silent = next((report.host for report in reports if report.exit_code is None), None)
-        if silent and self._all_came(len(codes)):
-            message = f"{subject} ended, and {silent} did not say how."
-            return Ending(1, self._failure("node-failure", message, "", silent))
+        if all_came:
+            message = f"{subject} ended, and not all of its nodes said how."
+            advice = "A node went down, or its processes were killed, as for lack of memory."
+            return Ending(1, self._failure("node-failure", message, advice))
         advice = (
             f"Every node must see {self.run.path.parent} and {sys.executable}. Set NBLAUNCH_HOME "
             "to a folder that they share with this machine."
@@ -149,12 +157,10 @@ class SlurmDriver(Background):
         message = f"{subject} ended before all its nodes had started."
         return Ending(1, self._failure("launch-error", message, advice))
 
-    def _all_came(self, nodes: int) -> bool:
-        return nodes == self.order.plan.nnodes
-
-    def _failure(self, kind: str, message: str, advice: str, host: str | None = None) -> Failure:
+    def _failure(self, kind: str, message: str, advice: str) -> Failure:
         output = self._output()
-        return Failure(kind=kind, message=message, advice=advice, host=host, traceback=output)
+        message = " ".join([message, *output.splitlines()[:1]])
+        return Failure(kind=kind, message=message, advice=advice, traceback=output)
 
     def _output(self) -> str:
         return self._log.read_text(errors="replace")[-8000:] if size_of(self._log) else ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,12 +17,14 @@ from dataclasses import replace
 from nblaunch.errors import Failure, LaunchError
 from nblaunch.planning.cluster import Seat, shape_of
 from nblaunch.store.files import write_record
+from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import NodeReport
 from nblaunch.supervisor import network
 from nblaunch.supervisor.member import run_node, seated
 from nblaunch.supervisor.order import Order
 
 ORDER = "NBLAUNCH_ORDER"  # it holds secrets, and Slurm keeps an environment private
+ABORT, FOR_SCANCEL = "abort", "scancel"  # the request that ends every node's ranks, and a reason
 _FOLDER_PATIENCE = 90.0  # NFS may show a new file a minute late
 _LAST_WORDS = 1.0  # for the other nodes to report a failure that may have come first
 _MARGIN = 10.0
@@ -39,45 +42,58 @@ def main() -> int:
         sys.exit(f"{host} does not see the run folder {run.path}.")
     os.umask(order.umask)
     write_record(run.node_file(node), NodeReport(host=host))
-
-    def must_stop() -> bool:
-        return not {"stop", "abort"}.isdisjoint(os.listdir(run.request_file("stop").parent))
-
-    try:
-        seat = _seat(order, node, must_stop)
-        own = seated(order, seat, {**_gloo_interface(node), **os.environ})
-        _require_gpus(order, own)
-        code = run_node(own, must_stop).exit_code
-    except (LaunchError, OSError) as error:
-        failure = Failure(kind="host-check", host=host, message=f"Node {host}: {error}")
-        first = None if must_stop() else failure
-        write_record(run.node_file(node), NodeReport(host=host, exit_code=1, failure=first))
-        code = 1
-    if code and not must_stop():
+    code = _run(order, node, host)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if run.asked(ABORT) == FOR_SCANCEL:
+        time.sleep(_MARGIN)  # so that Slurm's records say that the job was cancelled
+    elif code:
         time.sleep(_LAST_WORDS)
-        run.ask("abort")
-    if code:  # our exit makes srun kill the others, which have their grace first
-        _until(
-            lambda: all(report.exit_code is not None for report in run.nodes().values()),
-            order.grace + _MARGIN,
-        )
+        run.ask(ABORT)
+        # Our exit makes srun kill the others, which have their grace first.
+        _until(lambda: have_ended(run, _nnodes()), order.grace + _MARGIN)
     return 128 - code if code < 0 else code
 
 
-def _seat(order: Order, node: int, must_stop: Callable[[], bool]) -> Seat:
+def have_ended(run: RunFolder, nnodes: int | str) -> bool:
+    return sum(report.exit_code is not None for report in run.nodes().values()) == nnodes
+
+
+def _run(order: Order, node: int, host: str) -> int:
+    try:
+        own = seated(order, _seat(order, node), {**_gloo_interface(node), **os.environ})
+        _require_gpus(order, own)
+        return run_node(own, lambda: _must_stop(order.run)).exit_code
+    except (LaunchError, OSError) as error:
+        failure = Failure(kind="host-check", host=host, message=f"Node {host}: {error}")
+        first = None if _must_stop(order.run) else failure
+        write_record(order.run.node_file(node), NodeReport(host=host, exit_code=1, failure=first))
+        return 1
+
+
+def _must_stop(run: RunFolder) -> bool:
+    try:  # a listing, since NFS remembers for long that a file was not there
+        return ABORT in os.listdir(run.request_file(ABORT).parent)
+    except FileNotFoundError:
+        return True
+
+
+def _nnodes() -> int:
+    return int(os.environ["SLURM_NTASKS"])
+
+
+def _seat(order: Order, node: int) -> Seat:
     """Node 0 picks the port, since only it can know a free one."""
     options, run = order.spec.options, order.run
     if node == 0:
         with network.listen(options.master_port) as listener:
             master = options.master_addr or socket.gethostname(), listener.getsockname()[1]
         run.ask("master", json.dumps(master))
-    _until(lambda: must_stop() or run.asked("master") is not None, _FOLDER_PATIENCE)
+    _until(lambda: _must_stop(run) or run.asked("master") is not None, _FOLDER_PATIENCE)
     if not (told := run.asked("master")):
         raise LaunchError("Node 0 has not named its port.")
     address, port = json.loads(told)
-    nnodes = int(os.environ["SLURM_NTASKS"])
     return Seat(
-        node=node, nnodes=nnodes, nproc=options.nproc, master_addr=address, master_port=port
+        node=node, nnodes=_nnodes(), nproc=options.nproc, master_addr=address, master_port=port
     )
 
 

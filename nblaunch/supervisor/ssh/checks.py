@@ -78,7 +78,7 @@ def find_route(hosts: Sequence[Host], spec: Spec) -> Route:
         return own, theirs
 
     refusals = []
-    for address in [chosen] if chosen else master.facts.addresses:
+    for address in [chosen] if chosen else dict.fromkeys(master.facts.addresses):
         try:
             with ThreadPoolExecutor(len(hosts)) as pool:
                 ends = list(pool.map(dial, hosts, [address] * len(hosts)))

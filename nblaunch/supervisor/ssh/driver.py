@@ -86,9 +86,9 @@ class SshDriver(Background):
         self._on_each(lambda host: host.log_in(library))
         checks.check_software(hosts, order.spec)
         route = checks.find_route(hosts, order.spec)
-        self.notes = list(checks.remarks(hosts, order.spec))
+        self.remarks = remarks = list(checks.remarks(hosts, order.spec))
         if large := ", ".join(sorted(path.name for path in bags.too_large)):
-            self.notes.append(f"Too large to send, so the hosts need their own: {large}.")
+            remarks.append(f"Too large to send, so the hosts need their own: {large}.")
         code = [file for file in (order.run.code, *order.run.code.rglob("*")) if file.is_file()]
         files = {str(file.relative_to(order.path)): file for file in code}
         files |= {f"luggage{file}": file for file in bags.files}
@@ -121,7 +121,7 @@ class SshDriver(Background):
                     raise Stopped
 
     def _follow(self) -> Ending:
-        hosts, ending, remarks = self._hosts, threading.Event(), self.notes
+        hosts, ending, remarks = self._hosts, threading.Event(), self.remarks
         cold = self.order.cold_because
         self.tell(state="starting", detail="", started=time.time(), start="cold", cold_because=cold)
         failed_at = stopped_at = math.inf
@@ -137,8 +137,11 @@ class SshDriver(Background):
                     ending.set()
                 self._give_up_on_the_silent(hurry=now > stopped_at + _PATIENCE_AT_THE_END)
                 away = (host for host in hosts if host.trouble and not host.given_up)
-                self.notes = [*remarks, *(f"{h.name} is out of reach. Trying again." for h in away)]
-        self.notes = [*remarks, *filter(None, map(self._farewell, hosts))]
+                self.remarks = [
+                    *remarks,
+                    *(f"{h.name} is out of reach. Trying again." for h in away),
+                ]
+        self.remarks = [*remarks, *filter(None, map(self._farewell, hosts))]
         for work in following:
             work.result()
         return self._ending(min(failed_at, stopped_at))

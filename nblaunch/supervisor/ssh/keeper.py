@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import signal
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from nblaunch.store import processes
-from nblaunch.store.files import open_for_append, read_record
+from nblaunch.store.files import open_for_append, read_record, write_record
+from nblaunch.store.processes import Process
 from nblaunch.supervisor.member import run_node
 from nblaunch.supervisor.order import Order
 from nblaunch.supervisor.ssh.workplace import Copy
@@ -44,8 +47,17 @@ class Lodging:
     def copy_file(self) -> Path:
         return self.path / "copy.json"
 
+    def take_over(self) -> None:
+        """End the last connection's process, which may not notice for hours that it is cut off."""
+        file, me = self.path / "visitor.json", processes.inspect(os.getpid())
+        if (last := read_record(file, Process)) and last.pid != os.getpid():
+            processes.send(last.pid, last.born, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            write_record(file, me)
+
     def clear(self) -> str:
         """Remove every trace of the visit. Gives the folder with what the job wrote, if any."""
+        self.take_over()
         copy = read_record(self.copy_file, Copy)
         kept = copy.path if copy and copy.clear() else ""
         shutil.rmtree(self.path, ignore_errors=True)
@@ -70,8 +82,6 @@ def start(order: Order, lodging: Lodging, patience: float) -> Keeper:
             time.sleep(0.5)
         lodging.clear()
     except BaseException:
-        import traceback
-
         traceback.print_exc()
     finally:
         os._exit(0)

@@ -54,7 +54,7 @@ class Link:
                 raise LaunchError(f"There is no {tried}. Name its Python with --python.") from None
             raise ConnectionError(complaint) from None
         if word == arrival.GONE:
-            raise LaunchError("The job's folder there is gone.")
+            raise LaunchError("it has cleared the job away, having had no word from this machine")
         if word != arrival.READY:
             raise LaunchError(f"It has {word}, and 3.10 or later is needed. Use --python.")
 

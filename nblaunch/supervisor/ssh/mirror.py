@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ _PARTS = ("copies", "events", "logs", "metrics", "results", *_REPLACED)
 class Piece:
     name: str  # in the run folder
     size: int
-    mark: int  # the offset after it, or the time of a whole record
+    mark: int  # the offset after it, or the checksum of a whole record
 
 
 class Outbox:
@@ -33,17 +34,18 @@ class Outbox:
     def since(self, marks: Mapping[str, int], ended: bool) -> tuple[list[Piece], bytes, bool]:
         """The pieces that are new, their bytes, and whether more are waiting."""
         pieces, data, more = [], bytearray(), False
-        for name, path, size in self._growing(ended):
+        growing = self._growing(ended)
+        for name, path in self._files(*_REPLACED):
+            if (mark := zlib.crc32(record := path.read_bytes())) != marks.get(name):
+                pieces.append(Piece(name, len(record), mark))
+                data += record
+        for name, path, size in growing:
             offset = marks.get(name, 0)
             if size > offset or name not in marks:
                 new = Tail(path, offset).read(max(0, min(size - offset, _PIECE, _LOAD - len(data))))
                 pieces.append(Piece(name, len(new), offset + len(new)))
                 data += new
                 more |= offset + len(new) < size and (bool(new) or len(data) >= _LOAD)
-        for name, path in self._files(*_REPLACED):
-            if (mark := path.stat().st_mtime_ns) != marks.get(name) or ended:
-                pieces.append(Piece(name, len(new := path.read_bytes()), mark))
-                data += new
         return pieces, bytes(data), more
 
     def _growing(self, ended: bool) -> list[tuple[str, Path, int]]:

@@ -68,6 +68,7 @@ class Visit:
     data = b""
 
     def __init__(self, lodging: Lodging) -> None:
+        lodging.take_over()
         self._lodging = lodging
         self._listener: socket.socket | None = None
         self.keeper = read_record(lodging.keeper_file, Keeper)
@@ -80,12 +81,13 @@ class Visit:
             torch = metadata.version("torch")
         except metadata.PackageNotFoundError:
             torch = None
+        logged_in_at = os.environ.get("SSH_CONNECTION", "").split()[2:3]
         return Facts(
             folder=str(self._lodging.path),
             python=sys.executable,
             version="{}.{}".format(*sys.version_info),
             torch=torch,
-            addresses=(*os.environ.get("SSH_CONNECTION", "").split()[2:3], socket.gethostname()),
+            addresses=(*logged_in_at, socket.gethostname(), *network.interfaces()),
         )
 
     def listen(self, port: int | None, token: str) -> int:
@@ -126,6 +128,10 @@ class Visit:
         """Make this node's plan, from the order that comes as data."""
         order, place = replace(Order.loads(self.data), path=str(self._run.path)), decode(Seat, seat)
         os.umask(order.umask)
+        if listener := self._listener:
+            self._listener = None
+            self._answering.join()
+            listener.close()
         if copy := workplace.copy_for(order, place.node, self._run.path / "luggage"):
             write_record(self._lodging.copy_file, copy)
             order = workplace.moved(order, copy)
@@ -144,10 +150,6 @@ class Visit:
         return self._claim.wait_reason()
 
     def start(self, patience: float) -> None:
-        if listener := self._listener:
-            self._listener = None
-            self._answering.join()
-            listener.close()
         order = self._order
         if order.plan.gpus:  # the keeper inherits our hold on them
             plan = replace(order.plan, gpus=tuple(self._claim.gpus))

@@ -6,10 +6,11 @@ import contextlib
 import filecmp
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nblaunch.errors import LaunchError
 from nblaunch.shipping.contents import Contents
 from nblaunch.supervisor.order import Order
 
@@ -29,13 +30,13 @@ class Copy:
         os.makedirs(os.path.dirname(self.of(original)), exist_ok=True)
         self._note(shutil.move(source, self.of(original)))
 
-    def show_the_rest(self) -> None:
+    def show_the_rest(self, twin: Callable[[str], str]) -> None:
         """Link to whatever else the host has in those folders, such as its data."""
         for folder, _, _ in list(os.walk(self.path)):
-            original = os.path.join(self.root, os.path.relpath(folder, self.path))
+            original = twin(str(Path(self.root, os.path.relpath(folder, self.path))))
             with contextlib.suppress(OSError):
                 for name in set(os.listdir(original)) - {*os.listdir(folder), "__pycache__"}:
-                    if not self.path.startswith(target := os.path.abspath(f"{original}/{name}")):
+                    if (target := os.path.join(original, name)) != self.path:
                         os.symlink(target, link := os.path.join(folder, name))
                         self._note(link)
 
@@ -65,25 +66,27 @@ def own_folder(order: Order) -> str:
 def copy_for(order: Order, node: int, arrived: Path) -> Copy | None:
     """None if the host has the folder, and in it the same files as have `arrived`."""
     files = {f"/{f.relative_to(arrived)}": f for f in arrived.rglob("*") if f.is_file()}
-    cwd = os.path.normpath(order.plan.cwd)
-    there = own_folder(order)
+    cwd, own = os.path.normpath(order.plan.cwd), own_folder(order)
+
+    def twin(name: str) -> str:
+        """`~/project` is not the same path everywhere."""
+        return own + name.removeprefix(cwd) if Path(name).is_relative_to(cwd) else name
 
     def is_there(name: str) -> bool:
-        inside = name.startswith(cwd + os.sep)
-        twin = there + name.removeprefix(cwd) if inside else name
-        return os.path.isfile(twin) and filecmp.cmp(twin, files[name], shallow=False)
+        return os.path.isfile(twin(name)) and filecmp.cmp(twin(name), files[name], shallow=False)
 
-    if all(map(is_there, files)) and (
-        os.path.isdir(there) or (order.spec.options.cwd and not files)
-    ):
+    if os.path.isdir(own) and all(map(is_there, files)):
         return None
+    furnished = any(Path(name).is_relative_to(cwd) for name in files)
+    if order.spec.options.cwd and not os.path.isdir(own) and not furnished:
+        raise LaunchError(f"There is no folder {own}. Check --cwd.")
     path = os.path.expanduser(f"~/nblaunch-{order.run.path.name}-node-{node}")
     copy = Copy(path, os.path.commonpath([cwd, *map(os.path.dirname, files)]))
     os.makedirs(copy.of(cwd), mode=0o700, exist_ok=True)
     os.chmod(path, 0o700)
     for name, file in files.items():
         copy.place(file, name)
-    copy.show_the_rest()
+    copy.show_the_rest(twin)
     return copy
 
 
