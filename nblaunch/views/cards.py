@@ -64,7 +64,7 @@ def notices(scene: Scene, remedies: Content = None) -> Html:
     if extra := messages[MOST_MESSAGES:]:
         messages[MOST_MESSAGES:] = [fold(count(len(extra), "more message"), extra[:100])]
     return join(
-        status.failure and _failure(scene, status.failure, remedies),
+        _failure(scene, status.failure, remedies) if status.failure else None,
         messages,
         changes(scene.safe(str(change)) for change in scene.plan.changes),
     )
@@ -79,7 +79,7 @@ def _failure(scene: Scene, failure: Failure, remedies: Content) -> Html:
     who = "The job" if failure.rank is None else f"Rank {failure.rank}"
     several = scene.plan.nnodes != 1 or failure.rank is None
     where = f" on {scene.label(failure.host)}" if failure.host and several else ""
-    echoes = failure.echoes and f"{name_ranks(failure.echoes)} failed only as a consequence."
+    echoes = f"{name_ranks(failure.echoes)} failed only as a consequence."
     traceback = units.clip(scene.job.mask(failure.traceback), 20_000)
     return notice(
         "error",
@@ -87,10 +87,16 @@ def _failure(scene: Scene, failure: Failure, remedies: Content) -> Html:
         tag("pre.cause", scene.safe(failure.message)),
         failure.line and tag("pre", tag("span.muted", "at "), scene.safe(failure.line)),
         failure.advice and tag("p", scene.safe(failure.advice)),
-        echoes and tag("p.muted", echoes),
+        bool(failure.echoes) and tag("p.muted", echoes),
         traceback and fold("Traceback", tag("pre.scroll", traceback)),
         remedies and tag("div.row", remedies),
     )
+
+
+def stop_button(scene: Scene) -> Html:
+    if scene.job.run.asked("stop") is not None:
+        return tag("span.muted", "Stopping…")
+    return button("Stop", "stop", scene.job.id)
 
 
 def retry_button(failure: Failure | None) -> Content:
@@ -116,6 +122,6 @@ def stacks(by_rank: Mapping[int, str]) -> Html:
             )
             for ranks in ordered[:MOST_STACKS]
         ),
-        rest and tag("p", f"job.stacks() also has those of {name_ranks(rest).lower()}."),
+        bool(rest) and tag("p", f"job.stacks() also has those of {name_ranks(rest).lower()}."),
         not by_rank and tag("p", "No rank is running, so there is no stack to show."),
     )

@@ -176,12 +176,13 @@ class Notes(w.Box):  # type: ignore[misc]
         super().__init__(layout=layout, _dom_classes=["nbl-notes"])
         self._fix = fix
         self._problems: list[Problem] = []
+        self._notes: list[Any] = []
 
     def show(self, problems: list[Problem]) -> None:
         if problems == self._problems:
             return
-        old, self._problems = self.children, problems
-        self.children = [self._note(problem) for problem in problems]
+        old, self._problems = self._notes, problems
+        self.children = self._notes = [self._note(problem) for problem in problems]
         for note in old:
             for child in note.children:
                 child.style.close()

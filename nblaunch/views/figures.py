@@ -23,7 +23,7 @@ def batch_sum(plan: Plan) -> Html:
     if not total or total != (plan.batch_size or 0) * (plan.grad_accum or 0) * (plan.dp or 0):
         return tag("p.muted", "Any two of the batch numbers give the third.")
     product = f"{plan.batch_size:,} × {plan.grad_accum:,} × dp {plan.dp:,} = "
-    tokens = plan.seq_len and join(", ", tag("b", count(total * plan.seq_len, "token")))
+    tokens = join(", ", tag("b", count(total * plan.seq_len, "token"))) if plan.seq_len else ""
     return tag("p", tag("span.muted", product), tag("b", count(total, "sample")), tokens, " a step")
 
 

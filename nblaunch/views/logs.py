@@ -66,10 +66,15 @@ class LogPane:
         self._window = LogWindow(job.run, streams, lines=min(max(ROWS, 8 * writers), 8192))
         self._line = functools.lru_cache(2 * ROWS)(functools.partial(_line, mask=job.mask))
         self._rows: list[Row] = []
+        self._hidden: tuple[str, ...] = ()
 
-    def refresh(self) -> bool:
-        if changed := self._window.refresh():
-            self._rows = _last(folded(self._window.lines(colour=True)))
+    def refresh(self, with_launcher: bool = True) -> bool:
+        """Whether the rows have changed. `with_launcher` matters only when all are shown."""
+        hidden = () if with_launcher or self.choice != ALL else (LAUNCHER,)
+        if changed := self._window.refresh() or hidden != self._hidden:
+            lines = self._window.lines(colour=True)
+            self._rows = _last(folded(line for line in lines if not line[0].startswith(hidden)))
+            self._hidden = hidden
         return changed
 
     def html(self, rows: int = ROWS) -> Html:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from nblaunch.client.job import Job
@@ -29,9 +30,8 @@ class Monitor(View):
         self.first = job  # `job` moves on when a button reruns it
         self._turn_to(job)
         super().__init__(
-            Part(self._draw_head, 0.25),
+            Part(self._draw_standing, 0.25, share=0.008),
             Part(self._draw_ranks, 1.0),
-            Part(self._draw_charts, 0.5),
             Part(self._draw_logs, 0.0, share=0.03),
         )
 
@@ -57,7 +57,7 @@ class Monitor(View):
         self._lives: list[Life] = []
         self._earlier = list(job.earlier)
         self._history = Html()
-        self._all_charts = self._stopping = False
+        self._all_charts = False
         self._drawn: dict[str, object] = {}
 
     def _is_new(self, slot: str, *inputs: object) -> bool:
@@ -65,22 +65,30 @@ class Monitor(View):
         old, self._drawn[slot] = self._drawn.get(slot), inputs
         return old != inputs
 
+    def _draw_standing(self) -> Slots:
+        """Together, so that the head and the charts give the same last values."""
+        self._scene = Scene.of(self.job)
+        return self._draw_head() | self._draw_charts()
+
     def _draw_head(self) -> Slots:
-        scene = self._scene = Scene.of(self.job)
+        scene = self._scene
         self._earlier = [job for job in self._earlier if not job.ended]
         stacks = scene.status.state == "running" and button("Stacks", "stacks")
-        stop = tag("span.muted", "Stopping…") if self._stopping else button("Stop", "stop")
         failure = scene.status.failure
         resume = _can_resume(scene) and button("Resume", "resume", look="primary")
         remedies = join(cards.retry_button(failure), resume)
         clear_up = scene.status.state == "lost" and button("End leftover ranks", "clear_up")
-        buttons = join(stacks, stop) if scene.alive else join(clear_up, not failure and resume)
+        buttons = (
+            join(stacks, cards.stop_button(scene))
+            if scene.alive
+            else join(clear_up, not failure and resume)
+        )
         return {
             "head": cards.head(scene, buttons),
             "notices": join(cards.notices(scene, remedies), self._relatives()),
         }
 
-    def _relatives(self) -> Content:
+    def _relatives(self) -> Iterator[Html]:
         if self.job is not self.first:
             attach = tag("code", f'nblaunch.attach("{self.job.id}")')
             yield notice("info", tag("p", "This is a new job. ", attach, " gives it to your code."))
@@ -126,14 +134,14 @@ class Monitor(View):
         return {}
 
     def _draw_logs(self) -> Slots:
-        if self._is_new("logs", self._pane, self._scene.alive) | self._pane.refresh():
+        grown = self._pane.refresh(self._scene.launcher_matters)
+        if self._is_new("logs", self._pane, self._scene.alive) or grown:
             empty = "No output yet." if self._scene.alive else "No output."
             return {"logs": self._pane.html() or tag("p.muted", empty)}
         return {}
 
-    def do_stop(self, _: None) -> None:
+    def do_stop(self, _: str) -> None:
         self.job.request_stop()
-        self._stopping = True
 
     def do_clear_up(self, _: None) -> Content:
         self.job.stop()

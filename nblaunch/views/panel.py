@@ -50,7 +50,8 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         self._monitor: Monitor | None = None
         self._lock = threading.RLock()  # handlers may run in a subshell's thread
         self._writing = False
-        self._launched: tuple[Options | None, float] = None, 0.0
+        self._launched: Options | None = None
+        self._launched_at = 0.0
         self._shared = w.Layout()  # or each widget would open a comm for a layout of its own
         self._controls: list[Control] = []
         self._notes: dict[str | None, Notes] = {}  # by control; None takes the rest
@@ -62,7 +63,7 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         self._launch = w.Button(description="Launch", button_style="primary", layout=self._shared)
         self._launch.on_click(self._on_click)
         self._notes[None] = Notes(self._fix, self._shared)
-        self._body = [
+        self._body: list[Any] = [
             self._notice,
             *self._sections(),
             self._notes[None],
@@ -99,12 +100,12 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
             self._monitor.keep_in(self._still)
             self._notice.value = ""
             self.children = [*self._body, self._monitor.widget]
-            self._launched = self._form.options, time.monotonic()
+            self._launched, self._launched_at = self._form.options, time.monotonic()
 
     def _on_click(self, _: object) -> None:
         with self._lock:
-            options, when = self._launched
-            if options != self._form.options or time.monotonic() - when > DOUBLE_CLICK:
+            again = self._launched == self._form.options
+            if not again or time.monotonic() - self._launched_at > DOUBLE_CLICK:
                 self.launch()
 
     def _fix(self, fix: Fix) -> None:
@@ -180,7 +181,7 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         if not self._monitor:
             said = self._draft.notice
             self._notice.value = said and notice("info", tag("p", said))
-            picture = tag("div.output", tag("code", form.line)), plan and plan_card(plan)
+            picture = tag("div.output", tag("code", form.line)), plan_card(plan) if plan else ""
             self._still.update(picture, repr(self))
 
     def _draw(self, plan: Plan) -> None:

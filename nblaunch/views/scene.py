@@ -33,6 +33,12 @@ class Scene:
         return self.status.state not in ENDED
 
     @property
+    def launcher_matters(self) -> bool:
+        """After a stop or a rank's failure, the launcher's report only buries the ranks' lines."""
+        failure = self.status.failure
+        return self.status.state != "stopped" and (failure is None or failure.rank is None)
+
+    @property
     def name(self) -> str:
         return self.label(self.job.name)
 

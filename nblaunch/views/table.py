@@ -9,7 +9,7 @@ from ipywidgets import VBox
 
 from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
-from nblaunch.views.cards import badge
+from nblaunch.views.cards import badge, stop_button
 from nblaunch.views.markup import Content, Html, button, join, notice, table, tag
 from nblaunch.views.monitor import Monitor
 from nblaunch.views.rows import NO_JOBS, Column, job_columns
@@ -55,7 +55,7 @@ class JobRows(View):
     def _buttons(self, scene: Scene) -> Html:
         job_id = scene.job.id
         label = "Close" if self._opened and self._opened.first.id == job_id else "Open"
-        return join(scene.alive and button("Stop", "stop", job_id), button(label, "open", job_id))
+        return join(scene.alive and stop_button(scene), " ", button(label, "open", job_id))
 
     def _job(self, job_id: str) -> Job:
         return next(scene.job for scene in self._scenes if scene.job.id == job_id)

@@ -17,9 +17,8 @@ LINES = 10
 
 def describe(thing: object) -> str:
     if isinstance(thing, Job):
-        pane = LogPane(thing)
-        pane.refresh()
-        scene = Scene.of(thing)
+        scene, pane = Scene.of(thing), LogPane(thing)
+        pane.refresh(scene.launcher_matters)
         return "\n".join([job_text(scene, pane), *_next_steps(scene)])
     if isinstance(thing, Comparison):
         return comparison_text(thing, [Scene.of(job) for job in thing.jobs])

@@ -15,7 +15,7 @@ from nblaunch.client.job import Job
 from nblaunch.errors import LaunchError
 from nblaunch.spec.secrets import Masker
 from nblaunch.views.live import Live
-from nblaunch.views.markup import Content, button, join, notice, tag
+from nblaunch.views.markup import Content, Html, button, join, notice, tag
 from nblaunch.views.scene import settle
 from nblaunch.views.still import Still
 from nblaunch.views.ticker import TICKER
@@ -175,7 +175,7 @@ class View(ABC):
         threading.Thread(target=self.act, kwargs=message, daemon=True).start()
 
 
-def dismissible(level: str, *content: Content) -> str:
+def dismissible(level: str, *content: Content) -> Html:
     return notice(level, tag("div.row", tag("div.grow", *content), button("Close", "dismiss")))
 
 

@@ -225,6 +225,20 @@ def test_one_rank_or_the_launcher_can_be_picked(generate):
         assert page(monitor, "logs").text.splitlines() == [line]
 
 
+@pytest.mark.parametrize(("rank", "shown"), [(1, False), (None, True)])
+def test_the_launchers_report_does_not_bury_a_ranks_failure(generate, rank, shown):
+    run = generate()
+    run.print(1, "my last words")
+    run.print("launcher-0", "ChildFailedError")
+    monitor = Monitor(run.job)
+    run.end("failed", failure=Failure(kind="exception", message="Boom.", rank=rank))
+    monitor.tick()
+    assert "my last words" in saved(monitor).text
+    assert ("ChildFailedError" in saved(monitor).text) == shown
+    monitor.act("logs", "launcher")
+    assert "ChildFailedError" in page(monitor, "logs").text
+
+
 def test_floods_leave_the_view_small(generate):
     run = generate()
     run.print(0, b"x" * 20_000_000 + b"\n\xff\xfe broken\n")
