@@ -26,12 +26,13 @@ _RESERVED = {
     "--ntasks-per-gpu": _ONE_TASK,
     "--output -o": _OWN_LOG,
     "--requeue": "To go on after a preemption, use job.rerun(resume=True).",
+    "--wait -W": "Give --wait outside --sbatch.",
     "--wrap": "Name what to launch after the options.",
 }
 _READ = (
     *("--nodes -N", "--ntasks -n", "--ntasks-per-node --tasks-per-node", "--nodelist -w"),
     *("--gres", "--gpus -G", "--gpus-per-node", "--gpus-per-task"),
-    *("--cpus-per-task -c", "--cpus-per-gpu", "--job-name -J"),
+    *("--cpus-per-task -c", "--cpus-per-gpu"),
 )
 _RESUME = "go on from the last checkpoint with job.rerun(resume=True)."
 _FAILURES = {
@@ -189,7 +190,8 @@ def allocation(environ: Mapping[str, str]) -> str | None:
 
 def outside_allocation(environ: Mapping[str, str]) -> dict[str, str]:
     """A new job would take the sizes of the caller's own from these variables."""
-    return {k: v for k, v in environ.items() if k in _SETTINGS or not k.startswith("SLURM_")}
+    sizes = ("SLURM_", "SRUN_CPUS_PER_TASK")
+    return {k: v for k, v in environ.items() if k in _SETTINGS or not k.startswith(sizes)}
 
 
 def waiting(job: str, reason: str) -> str:

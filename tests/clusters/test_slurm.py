@@ -88,7 +88,12 @@ def test_a_queued_job_says_why_is_asked_about_gently_and_stops_by_scancel(cluste
 
 
 def test_stop_gives_each_node_one_sigterm_and_its_grace(cluster):
-    saving = "trap 'echo saving; sleep 2; echo saved; exit' TERM\n" + WAITING
+    saving = """
+        save() { echo saving; SECONDS=0; until ((SECONDS > 1)); do sleep 1; done; echo saved; }
+        trap 'save; exit' TERM
+        echo waiting
+        while true; do sleep 1; done
+    """
     job = nblaunch.launch(write("save.sh", saving), slurm=True, nnodes=2, stop_grace=30)
     printed(job, "waiting", times=2)
     job.stop()

@@ -14,6 +14,15 @@ from tests.clusters.training import COUNTING, FAILING, SECRET, WAITING, supervis
 from tests.kernels import Kernel
 from tests.support import printed, until, write
 
+SUMMING = """
+    import time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    print("waiting")
+    while True:
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.1)
+"""
+
 
 @pytest.fixture(scope="module", autouse=True)
 def hosts(tmp_path_factory):
@@ -117,8 +126,14 @@ def test_a_rank_that_fails_is_named_and_ends_the_other_host(hosts):
     assert_no_trace(hosts)
 
 
-def test_a_killed_host_is_named_and_the_other_is_cleared(hosts):
-    job = nblaunch.launch(write("wait.sh", WAITING), hosts="a,b", env="NBLAUNCH_HOST_PATIENCE=8")
+@pytest.mark.parametrize(
+    ("name", "text", "patience"),
+    [("wait.sh", WAITING, "8"), ("sum.py", SUMMING, "1h")],
+    ids=["idle", "summing"],
+)
+def test_a_killed_host_is_named_and_the_other_is_cleared(hosts, name, text, patience):
+    """Ranks that notice the loss end the job, however patient we are."""
+    job = nblaunch.launch(write(name, text), hosts="a,b", env={"NBLAUNCH_HOST_PATIENCE": patience})
     printed(job, "waiting", times=2)
     hosts["b"].kill()
     try:

@@ -22,6 +22,7 @@ class Standing:
 @dataclass(frozen=True)
 class Slurm:
     environ: Mapping[str, str]
+    folder: str | None = None  # scripts know it as SLURM_SUBMIT_DIR
 
     def submit(self, flags: Sequence[str], script: str) -> str:
         answer = self._run("sbatch", "--parsable", *flags, script)
@@ -59,6 +60,7 @@ class Slurm:
             done = subprocess.run(
                 command,
                 env=env,
+                cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

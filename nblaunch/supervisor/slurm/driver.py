@@ -63,7 +63,9 @@ class SlurmDriver(Background):
         request, name = slurm.read_request(self.order.spec.options.sbatch), self.run.manifest().name
         flags = slurm.flags(request, name, shape.nnodes, self.order.plan.nproc or shape.nproc)
         flags += ["--export=ALL", f"--output={slurm.literal(str(self._log))}"]
-        job = Slurm(slurm.outside_allocation(env)).submit(flags, str(script))
+        flags.append(f"--chdir={self.run.path}")  # the user's modules must not shadow the task's
+        submitter = Slurm(slurm.outside_allocation(env), self.order.spec.folder)
+        job = submitter.submit(flags, str(script))
         self.tell(state="queued", detail=slurm.waiting(job, ""), slurm_job=job)
         return job
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 
 from nblaunch.errors import LaunchError
 from nblaunch.spec.problems import count
@@ -42,8 +43,11 @@ def check_software(hosts: Sequence[Host], spec: Spec) -> None:
             raise Unfit(host.name, message, "Install the same version on every host.")
 
 
-def remarks(hosts: Sequence[Host], spec: Spec) -> Iterator[str]:
+def remarks(hosts: Sequence[Host], spec: Spec, too_large: Set[Path]) -> Iterator[str]:
     """Differences from this machine that the user did not ask for."""
+    for host in hosts if too_large else ():
+        if lacking := host.call("lacks", paths=sorted(map(str, too_large))):
+            yield f"{host.name} has no {', '.join(lacking)}, and that is too large to send."
     if not spec.options.python:
         for host in hosts:
             if host.facts.python != sys.executable:

@@ -6,13 +6,14 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from nblaunch.engines import ssh
 from nblaunch.errors import Failure, LaunchError
 from nblaunch.planning.cluster import Seat, shape_of
+from nblaunch.spec.values import DURATION
 from nblaunch.supervisor.background import Background
 from nblaunch.supervisor.driver import Ending
 from nblaunch.supervisor.ssh import checks, luggage
@@ -35,12 +36,18 @@ class Dropped(Unfit):
     """A connection broke before any rank had started."""
 
 
+def _patience(environ: Mapping[str, str]) -> float:
+    try:
+        return float(DURATION.read(environ.get(PATIENCE, DEFAULT_PATIENCE)))
+    except ValueError:
+        raise LaunchError(f"{PATIENCE} takes {DURATION.expects}.") from None
+
+
 class SshDriver(Background):
     def drive(self) -> Ending:
         order = self.order
         self._shape = shape_of(order.spec, order.environ)
-        chosen = {**order.environ, **order.spec.options.env}.get(PATIENCE, DEFAULT_PATIENCE)
-        self._patience = float(chosen)
+        self._patience = _patience({**order.environ, **order.spec.options.env})
         attempts = _ATTEMPTS
         while True:
             attempts -= 1
@@ -61,8 +68,8 @@ class SshDriver(Background):
                 with ThreadPoolExecutor(len(self._hosts)) as pool:
                     pool.map(Host.close, self._hosts)
 
-    def _on_each(self, step: Callable[[Host], object], hosts: Sequence[Host] = ()) -> None:
-        hosts = hosts or self._hosts
+    def _on_each(self, step: Callable[[Host], object]) -> None:
+        hosts = self._hosts
         with ThreadPoolExecutor(len(hosts)) as pool:
             steps = [pool.submit(step, host) for host in hosts]
             while wait(steps, _TICK).not_done:
@@ -86,17 +93,14 @@ class SshDriver(Background):
         self._on_each(lambda host: host.log_in(library))
         checks.check_software(hosts, order.spec)
         route = checks.find_route(hosts, order.spec)
-        self.remarks = remarks = list(checks.remarks(hosts, order.spec))
-        if large := ", ".join(sorted(path.name for path in bags.too_large)):
-            remarks.append(f"Too large to send, so the hosts need their own: {large}.")
+        self.remarks = list(checks.remarks(hosts, order.spec, bags.too_large))
         code = [file for file in (order.run.code, *order.run.code.rglob("*")) if file.is_file()]
         files = {str(file.relative_to(order.path)): file for file in code}
         files |= {f"luggage{file}": file for file in bags.files}
         sealed = replace(order, environ=ssh.travelling(order.environ)).dumps()
 
         def equip(host: Host) -> None:
-            for name, file in files.items():
-                host.send(file, name)
+            host.send(files)
             seat = Seat(
                 node=host.node,
                 nnodes=len(hosts),
@@ -142,8 +146,6 @@ class SshDriver(Background):
                     *(f"{h.name} is out of reach. Trying again." for h in away),
                 ]
         self.remarks = [*remarks, *filter(None, map(self._farewell, hosts))]
-        for work in following:
-            work.result()
         return self._ending(min(failed_at, stopped_at))
 
     def _give_up_on_the_silent(self, hurry: bool) -> None:

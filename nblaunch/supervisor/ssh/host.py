@@ -6,11 +6,14 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from nblaunch.engines import ssh
-from nblaunch.errors import Failure, LaunchError
+from nblaunch.errors import Failure
 from nblaunch.spec.codec import decode
 from nblaunch.store.files import read_record
 from nblaunch.store.records import NodeReport
@@ -20,7 +23,7 @@ from nblaunch.supervisor.ssh.mirror import Inbox, Piece
 from nblaunch.supervisor.ssh.visit import Facts
 
 _SLOW, _QUICK = 300.0, 15.0  # seconds for a call that may import torch, and for an exchange
-_PIECE = 1 << 22
+_LOAD = 1 << 22
 _REQUESTS = ("stacks", "set")
 _EXCHANGE_EVERY, _DIAL_EVERY = 0.2, 1.0
 
@@ -63,13 +66,18 @@ class Host:
         assert self._link
         return self._link.call(name, _SLOW, data, **arguments)[0]
 
-    def send(self, file: Path, name: str) -> None:
-        with file.open("rb") as source:
-            while True:
-                data = source.read(_PIECE)
-                self.call("receive", data, name=name, mode=file.stat().st_mode & 0o777)
-                if len(data) < _PIECE:
-                    return
+    def send(self, files: Mapping[str, Path]) -> None:
+        """By their names in its run folder. Small ones share a call, as each takes a round trip."""
+        parts, load = [], bytearray()
+        for name, file in files.items():
+            with file.open("rb") as source:
+                for data in chain([source.read(_LOAD)], iter(partial(source.read, _LOAD), b"")):
+                    parts.append((name, file.stat().st_mode & 0o777, len(data)))
+                    load += data
+                    if len(load) >= _LOAD:
+                        self.call("receive", bytes(load), parts=parts)
+                        parts, load = [], bytearray()
+        self.call("receive", bytes(load), parts=parts)
 
     def follow(self, patience: float, ending: threading.Event) -> None:
         """Start its ranks, and trade requests for output until they or the host are gone."""
@@ -90,7 +98,7 @@ class Host:
             except ConnectionError as error:
                 self.trouble = self.trouble if self.given_up else str(error).splitlines()[-1]
                 time.sleep(_DIAL_EVERY)
-            except LaunchError as error:
+            except Exception as error:  # whatever it is, the other hosts must hear of it
                 self.trouble, self.given_up = str(error), True
 
     def exit_code(self) -> int | None:

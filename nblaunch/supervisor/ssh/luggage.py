@@ -7,8 +7,7 @@ import itertools
 import os
 import re
 import zipfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,7 +19,7 @@ LARGEST = 64 << 20  # bytes in one file or folder; what is larger is data for th
 _MOST_FILES = 2000  # in one folder
 _LIBRARY = ("nblaunch", *CARRIED, "pynvml", "yaml")  # the last two are for a node's plan
 _NAMES_MORE = (".py", ".sh", ".bash", ".slurm", ".sbatch", ".yaml", ".yml", ".toml")
-_WORD = re.compile(r"[\w.][\w./+-]*")
+_WORD = re.compile(r"[\w./+-]+")
 _QUOTED = re.compile(r"""(?=["']([^"'\n]{1,255})["'])""")
 _IMPORTED = re.compile(r"(?:\bfrom|\bimport|\s-m|--module)\s+(\w+)([\w., \t]*)")
 
@@ -38,23 +37,27 @@ def library() -> bytes:
     return archive.getvalue()
 
 
-@dataclass
 class Luggage:
     """The program, and whatever it names in its folder, as far as text tells."""
 
-    cwd: Path
-    files: set[Path] = field(default_factory=set)
-    too_large: set[Path] = field(default_factory=set)
-    _seen: set[Path] = field(default_factory=set)
+    def __init__(self, cwd: Path) -> None:
+        self.files: set[Path] = set()
+        self.too_large: set[Path] = set()
+        self._cwd = cwd
+        self._unread: list[Path] = []
+        self._folders: set[Path] = set()
+        self._packages: set[tuple[str, Path]] = set()
 
     def take_named(self, name: str, roots: list[Path], folders: bool) -> None:
         """An absolute path outside the job's folder is taken to be the hosts' own."""
         for root in roots:
             path = Path(os.path.normpath(root / name))
-            ours = not os.path.isabs(name) or self.cwd in path.parents
-            if ours and os.path.isfile(path):
+            inside = self._cwd in path.parents
+            if os.path.isabs(name) and (not inside or _hides(path.relative_to(self._cwd).parts)):
+                return
+            if os.path.isfile(path):
                 self.take(path)
-            elif folders and self.cwd in path.parents and os.path.isdir(path):
+            elif folders and inside and os.path.isdir(path):
                 self._take_folder(path)
 
     def take(self, file: Path, is_code: bool = False) -> None:
@@ -65,28 +68,43 @@ class Luggage:
             return
         self.files.add(file)
         if is_code or file.suffix in _NAMES_MORE:
-            self.read(file.read_text(errors="replace"), [self.cwd, file.parent])
+            self._unread.append(file)
 
     def read(self, text: str, roots: list[Path]) -> None:
         for name in set(_QUOTED.findall(text)):
             self.take_named(name, roots, folders=True)
         for word in {word for word in _WORD.findall(text) if "." in word or "/" in word}:
             parts = word.split("/")  # `$ROOT/configs/a.yaml` may be any of its tails
-            for start in range(len(parts)):
-                self.take_named("/".join(filter(None, parts[start:])), roots, folders=False)
+            for start in range(1 if _hides(parts) else len(parts)):
+                self.take_named("/".join(parts[start:]), roots, folders=False)
         for first, more in set(_IMPORTED.findall(text)):
-            for package in (first, *re.findall(r",\s*(\w+)", more)):
-                for file in files_of(package, roots):
-                    self.take(file)
+            for package, root in itertools.product([first, *re.findall(r",\s*(\w+)", more)], roots):
+                if (package, root) not in self._packages:
+                    self._packages.add((package, root))
+                    for file in files_of(package, [root]):
+                        self.take(file)
+
+    def complete(self) -> Luggage:
+        """Take what the files that have been taken name in their turn."""
+        while self._unread:
+            file = self._unread.pop()
+            self.read(file.read_text(errors="replace"), [self._cwd, file.parent])
+        return self
 
     def _take_folder(self, folder: Path) -> None:
-        if folder not in self._seen:
-            self._seen.add(folder)
+        if folder not in self._folders:
+            self._folders.add(folder)
             files = list(itertools.islice(_files_in(folder), _MOST_FILES + 1))
             if len(files) > _MOST_FILES or sum(f.stat().st_size for f in files) > LARGEST:
                 self.too_large.add(folder)
             else:
-                self.files.update(file for file in files if os.access(file, os.R_OK))
+                for file in files:
+                    self.take(file)
+
+
+def _hides(parts: Sequence[str]) -> bool:
+    """For a notebook in the home folder, `~/.ssh/key` would else pass for one of its files."""
+    return any(part.startswith(".") and part.strip(".") for part in parts)
 
 
 def pack(order: Order) -> Luggage:
@@ -109,7 +127,7 @@ def pack(order: Order) -> Luggage:
     for word in (*target.args, *options.launcher_flags, *values):
         for name in {word, word.partition("=")[2]} - {""}:
             luggage.take_named(name, [cwd], folders=True)
-    return luggage
+    return luggage.complete()
 
 
 def _files_in(top: Path) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import signal
 import socket
@@ -117,12 +118,17 @@ class Visit:
                 raise LaunchError("something else answers there")
             return line.getsockname()[0], line.getpeername()[0]
 
-    def receive(self, name: str, mode: int) -> None:
-        path = self._run.path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            file.write(self.data)
-        path.chmod(mode | 0o600)
+    def receive(self, parts: list[tuple[str, int, int]]) -> None:
+        data = io.BytesIO(self.data)
+        for name, mode, size in parts:
+            path = self._run.path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                file.write(data.read(size))
+            path.chmod(mode | 0o600)
+
+    def lacks(self, paths: list[str]) -> list[str]:
+        return [path for path in paths if not os.path.exists(path)]
 
     def prepare(self, seat: dict[str, Any], address: str) -> None:
         """Make this node's plan, from the order that comes as data."""
