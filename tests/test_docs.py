@@ -14,7 +14,7 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_a_pages_python_runs_as_cells_of_one_kernel(page, kernel):
     for snippet in snippets(page):
         kernel.run(snippet)
