@@ -14,6 +14,7 @@ from nblaunch.engines.flags import launcher_arity
 from nblaunch.errors import OptionError
 from nblaunch.spec.line import read_line
 from nblaunch.spec.options import CLI, describe, table_for
+from nblaunch.spec.plan import Plan
 
 USAGE = """usage: nblaunch run [options] TARGET [args]
 
@@ -35,10 +36,11 @@ def run(words: Sequence[str]) -> int:
         print(json.dumps(plan.to_json()) if line.door.json else plan)
         return 2 if plan.errors else 0
     job = draft.launch(draft.spec.options)
-    for remark in (*job.plan.problems, *(f"changed {change}" for change in job.plan.changes)):
-        _say(str(remark))
+    _remark_on(planned := job.plan)
     if not line.door.detach:
         _follow(job, quiet=line.door.json)
+        if job.plan != planned:  # a script's comes with its launcher call
+            _remark_on(job.plan)
     if line.door.json or line.door.detach:
         print(json.dumps(as_json(job)) if line.door.json else job.id)
     return 0 if line.door.detach else report(job)
@@ -64,6 +66,11 @@ def report(job: Job) -> int:
         _say(job.mask(note))
     _say(f"{job.name} ({job.id}) {status.state}. {job.failure or status.detail}".rstrip())
     return 1 if status.exit_code is None else status.exit_code
+
+
+def _remark_on(plan: Plan) -> None:
+    for remark in (*plan.problems, *(f"changed {change}" for change in plan.changes)):
+        _say(str(remark))
 
 
 def _follow(job: Job, quiet: bool) -> None:

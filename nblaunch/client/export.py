@@ -116,9 +116,7 @@ class _Export:
     def _nblaunch_lines(self) -> Iterator[str]:
         target, options = self._spec.target, self._spec.options
         if (plan := self._job.run.launched_plan()) and plan.entry:
-            yield _comment(
-                f"The script's last launcher call was run as:\n{shlex.join(plan.command)}"
-            )
+            yield _comment(f"Its last launcher call was:\n{shlex.join(plan.command)}")
         yield from self._variable_lines(options.env)
         # Other machines get only the variables that are given as options.
         env = options.env if options.hosts else {}
@@ -127,7 +125,7 @@ class _Export:
         if target.source is not None or target.shipped:
             entry[target.form] = [f"{_HERE}/{TRAIN if target.shipped else _SCRIPT}"]
         words = [*option_words(options), *entry.get(target.form, [target.entry]), *target.args]
-        yield f'exec "${{PYTHON:-$program}}" {self._quote.command(["-m", "nblaunch", "run", *words])}'
+        yield 'exec "${PYTHON:-$program}" -m nblaunch ' + self._quote.command(["run", *words])
 
     @property
     def _has_secret_configs(self) -> bool:

@@ -13,7 +13,7 @@ from nblaunch.client import listing
 from nblaunch.client.drafts import Draft, Ship
 from nblaunch.client.job import Job
 from nblaunch.planning import machine
-from nblaunch.planning.shell import NO_LAUNCHER, Caught, call_options, call_plan, script_plan
+from nblaunch.planning.shell import Caught, call_plan, script_plan
 from nblaunch.spec import variables
 from nblaunch.spec.codec import decode
 from nblaunch.spec.masking import masked_plan
@@ -84,7 +84,7 @@ class ScriptDraft(Draft):
 
     def _look(self, options: Options) -> Caught | Problem:
         """Start the script if need be, and see how far it has come."""
-        waits = self.spec.options.panel and not (options.hosts or options.slurm)
+        waits = self.spec.options.panel and not (options.dry_run or options.hosts or options.slurm)
         patience = 0.0 if self._scout else _PANEL_PATIENCE if waits else math.inf
         scout = self._scout = self._scout or self._send_scout(options)
         try:
@@ -134,9 +134,7 @@ def _await_call(scout: Job, patience: float) -> Caught | Problem | None:
         return error(str(scout.failure))
     if scout.state != "succeeded":
         return warning(f"The script was {scout.state} before it reached a launcher call.")
-    flags = ", ".join(call_options(scout.spec.options))
-    unused = f" {flags} would have no effect." if flags else ""
-    return warning(f"{NO_LAUNCHER} It has run to its end.{unused}")
+    return warning(scout.mask("\n".join([*scout.status().notes, "It has run to its end."])))
 
 
 def _dismiss(scout: Job) -> None:

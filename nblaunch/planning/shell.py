@@ -19,11 +19,13 @@ from nblaunch.spec.secrets import secrets_in, secrets_in_words
 from nblaunch.spec.spec import Spec, Target
 from nblaunch.store.folder import RunFolder
 
-NO_LAUNCHER = "The script called no launcher (torchrun, accelerate launch or deepspeed)."
-
 # What is dealt with by the time that the script starts. Its own lines may overrule these.
 _SPENT = ("env", "cwd", "python", "hosts", "slurm", "sbatch")
 _JOB_OPTIONS_FOR_A_CALL = ("output_dir", "resume", "max_restarts", "debug_rank")
+_CUT_SHORT = (
+    "The launcher call ends with a lone space. If that follows a backslash in the script, remove "
+    "it: bash takes the next line for another command."
+)
 _SHEBANG_FLAGS = re.compile(rb"(?:\xef\xbb\xbf)?#!.*sh[ \t]+(-[aeuxlE]+)\s*$")
 
 
@@ -103,7 +105,8 @@ def _plan(spec: Spec, caught: Caught, run: RunFolder) -> Plan:
         words = [caught.python, *caught.words[1:]] if target.entry == "python" else caught.words
         plan = Plan(engine="bash", command=words, entry=None, cwd=caught.cwd, problems=problems)
     words = [plan.command[0], *caught.debugger, *plan.command[1:]]
-    return replace(plan, command=words, problems=(*caught.problems, *plan.problems))
+    cut = [warning(_CUT_SHORT)] if caught.words[-1] == " " else []
+    return replace(plan, command=words, problems=(*caught.problems, *cut, *plan.problems))
 
 
 def _head(target: Target, cwd: str) -> bytes:

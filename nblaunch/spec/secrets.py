@@ -22,6 +22,7 @@ _VOCABULARY = re.compile(
 _NO_VALUE = ("", "true", "false", "none", "null", MASK)
 _SHAPES = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|AKIA[A-Z0-9]{16})"
+    r"|(?<=wandb login )[\w-]{30,}"
     r"|(?<=://)[^\s/:@]{0,64}:[^\s/@]{1,256}(?=@)"
 )
 _ASSIGNED = re.compile(

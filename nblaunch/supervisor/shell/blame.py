@@ -63,7 +63,7 @@ def script_failure(stage: Stage, output: str, exit_code: int, cwd: str) -> Failu
     )
     return Failure(
         kind="script-error",
-        message=f"The script {how}" + (": " + "\n".join(said) if said else "."),
+        message="\n".join([f"The script {how}." + " Its last output:" * bool(said), *said]),
         line=place.quote(file, line),
         traceback="\n".join(lines) if lines != said else "",
         advice=_ADVICE,

@@ -43,7 +43,7 @@ def main() -> NoReturn:
     caught = Caught(**json.loads(sys.argv[1]), cwd=os.getcwd(), environ=without_stage(os.environ))
     try:
         code = _Call(stage, caught).run()
-    except (ConnectionError, FileNotFoundError):
+    except OSError:
         sys.exit("nblaunch: the job's supervisor is gone.")
     if code < 0:
         with contextlib.suppress(OSError):
@@ -66,20 +66,26 @@ class _Call:
         self._signals: list[int] = []
 
     def run(self) -> int:
+        try:
+            code, failure = self._carry_out()
+        except OSError as error:
+            code, failure = 1, Failure(kind="launch-error", message=f"Cannot launch: {error}.")
+        self._desk.ask("ended", exit_code=code, failure=failure)
+        return code
+
+    def _carry_out(self) -> tuple[int, Failure | None]:
         order, caught = self._order, self._caught
         plan = call_plan(order.spec, caught, order.run, self._applied)
         shown = masked_plan(plan, Masker(caught.secrets()))
         write_record(order.run.launch_file(self._launch, self._node), shown)
         self._desk.ask("planned", plan=shown)
         if plan.errors and not order.spec.options.no_check:
-            code, failure = _REFUSED, _refusal(shown)
+            failure = _refusal(shown)
             print(f"nblaunch: {failure.message}", file=sys.stderr, flush=True)
-        else:
-            code = self._run_launcher(plan, self._environment(plan))
-            signals = [*self._signals, -code] if code < 0 else self._signals
-            failure = _interruption(signals[0]) if code and signals else None
-        self._desk.ask("ended", exit_code=code, failure=failure)
-        return code
+            return _REFUSED, failure
+        code = self._run_launcher(plan, self._environment(plan))
+        signals = [*self._signals, -code] if code < 0 else self._signals
+        return code, _interruption(signals[0]) if code and signals else None
 
     def _environment(self, plan: Plan) -> dict[str, str]:
         """It waits for the devices, which are then held until this process ends."""

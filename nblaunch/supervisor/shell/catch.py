@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from pathlib import Path
 
 from nblaunch.engines.launchers import is_launcher_call, recognise
 from nblaunch.spec import variables
@@ -21,9 +22,10 @@ def catch() -> None:
     launcher = call.launcher
     if launcher.programs and not any(word.endswith(launcher.module) for word in call.head):
         words = [launcher.programs[0], *launcher.subcommand, *call.rest]
+    stage = Path(os.environ[variables.STAGE])
     try:
-        with open(os.path.join(os.environ[variables.STAGE], "call"), "rb") as file:
-            start = json.load(file)
+        (stage / "called").touch()  # at once: the script's next line may be waiting to know
+        start = json.loads((stage / "call").read_bytes())
     except OSError:
         print(
             "nblaunch: this launcher runs out of the job's reach, as under srun, so it cannot be "

@@ -88,8 +88,6 @@ class Visit:
             launch = len(desk.calls)
             desk.calls.append(call)
             self._calls.append(call)
-            if not desk.released.is_set():
-                desk.stage.held.touch()
         return {
             "launch": launch,
             "caught": call.caught,
@@ -126,7 +124,6 @@ class Visit:
             spec = replace(desk.order.spec, options=decode(Options, options))
             desk.order = replace(desk.order, spec=spec)
             desk.stage.holding.unlink(missing_ok=True)
-            desk.stage.held.unlink(missing_ok=True)
             desk.released.set()
         return True
 

@@ -8,9 +8,11 @@ import re
 from collections.abc import Sequence
 
 from nblaunch.engines.launchers import is_launcher_call
+from nblaunch.supervisor.shell.stage import CALL
 
 _SHELL = re.compile(r"(ba|da|z|k)?sh")
-_PYTHON = re.compile(r"python[\d.]*t?")
+_PYTHON = re.compile(r"python[\d.]*t?", re.IGNORECASE)
+_SERVER = re.compile(r"(tensorboard|http\.server|jupyter|mlflow|wandb|gpustat|nvitop)\b(?!\.py)")
 _MOMENT = 3.0  # for a command to start, or a `tee` to finish
 
 
@@ -20,13 +22,14 @@ def patience(words: Sequence[str], script: Sequence[str], launched: bool) -> flo
     `script` is the command of the script's own shell, which its subshells share. Before any
     launcher has been called, what is left is likely to be the work itself, or on its way to it.
     """
-    program = os.path.basename(words[0]) if words else ""
-    if is_launcher_call(words):
+    if is_launcher_call(words) or any(word.endswith(CALL) for word in words):
         return math.inf
-    if _PYTHON.fullmatch(program) and any(word.endswith(".py") for word in words) and not launched:
-        return math.inf
-    if not _SHELL.fullmatch(program):
+    program, *names = [os.path.basename(word) for word in words[:3]] or [""]
+    is_shell = bool(_SHELL.fullmatch(program))
+    if not (is_shell or _PYTHON.fullmatch(program)) or any(map(_SERVER.match, names)):
         return _MOMENT
     if launched:
         return 10.0
-    return 30.0 if words == script or "-c" in words else 3600.0
+    if words == script or "-c" in names:
+        return 30.0
+    return 3600.0 if is_shell else math.inf

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from nblaunch.engines.launchers import is_launcher_call
 from nblaunch.errors import Failure
-from nblaunch.planning.shell import NO_LAUNCHER, call_options
+from nblaunch.planning.shell import call_options
 from nblaunch.spec import variables
 from nblaunch.spec.secrets import mask_words
 from nblaunch.store import processes
@@ -24,7 +24,7 @@ from nblaunch.supervisor.driver import Ending
 from nblaunch.supervisor.node import Node
 from nblaunch.supervisor.order import Order
 from nblaunch.supervisor.shell import lingering
-from nblaunch.supervisor.shell.blame import script_failure
+from nblaunch.supervisor.shell.blame import script_failure, slips
 from nblaunch.supervisor.shell.desk import Call, Desk
 from nblaunch.supervisor.shell.output import ScriptOutput, Secrets
 from nblaunch.supervisor.shell.stage import Stage
@@ -33,6 +33,7 @@ _SCAN_EVERY = 0.5
 _UNTIL_RUNNING = 10.0  # seconds after which a script that has called no launcher counts as running
 _HOOK_TIME = 0.4  # CPU seconds: a launcher that has used more is past our hook, and importing torch
 _SET_ON_EACH_HOST = re.compile(r"\$\{(NODE_RANK|NNODES|MASTER_ADDR|MASTER_PORT)\}")
+_NO_LAUNCHER = "The script called no launcher (torchrun, accelerate launch or deepspeed)."
 _HELD = "The script has run up to its launcher call, and waits there for Launch in its panel."
 
 
@@ -58,7 +59,7 @@ class ShellNode(Node):
             self._kill_everything()
         ending = super().poll()
         if self._stopping:
-            self._stage.held.unlink(missing_ok=True)  # or the script's traps could not run
+            self._stage.holding.unlink(missing_ok=True)  # or the script's traps could not run
         if ending:
             self._stage.remove()
         return ending
@@ -163,7 +164,9 @@ class ShellNode(Node):
             return Ending(code, replace(failure, host=self._report.host))
         if not self._desk.calls:
             flags = ", ".join(call_options(self._desk.order.spec.options))
-            self._note(NO_LAUNCHER + (f" So {flags} had no effect." if flags else ""))
+            self._note(_NO_LAUNCHER + (f" So {flags} had no effect." if flags else ""))
+        for problem, _ in slips(self._stage, self._output.complaints, self._order.plan.cwd):
+            self._note(problem.message)
         return Ending(0)
 
     def _kill_everything(self) -> None:

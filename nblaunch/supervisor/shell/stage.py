@@ -28,9 +28,7 @@ _BASH_ENV = """{{ _nblaunch_flags=$-; set +x; }} 2>/dev/null
 source {trap}
 [[ $_nblaunch_flags != *x* ]] || set -x
 """
-_START_CALL = (
-    "import sys; sys.path[:] = {}; from nblaunch.supervisor.shell import call; call.main()"
-)
+CALL = "from nblaunch.supervisor.shell.call import main; main()"
 
 
 @dataclass(frozen=True)
@@ -54,13 +52,8 @@ class Stage:
 
     @property
     def holding(self) -> Path:
-        """It exists while a call would have to wait."""
+        """While it exists calls wait, and once `catch` has made `called` so does every shell."""
         return self.path / "holding"
-
-    @property
-    def held(self) -> Path:
-        """It exists while a call does wait."""
-        return self.path / "held"
 
     @property
     def cell(self) -> Path:
@@ -89,7 +82,7 @@ class Stage:
             )
             (shims / name).chmod(0o700)
         libraries = [str(_HERE.parents[2]), *filter(os.path.isabs, sys.path)]
-        start = [sys.executable, "-E", "-c", _START_CALL.format(libraries)]
+        start = [sys.executable, "-E", "-c", f"import sys; sys.path[:] = {libraries}; {CALL}"]
         (self.path / "call").write_text(json.dumps(start))
         if order.spec.target.source is not None:
             self.cell.write_text(order.spec.target.source, encoding="utf-8")

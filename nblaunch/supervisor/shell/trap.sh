@@ -32,9 +32,9 @@ _nblaunch_step() {
 
 _nblaunch_arm() {
     _nblaunch_trace=${BASH_XTRACEFD-}
-    local quiet="2>/dev/null ${_nblaunch_trace:+$_nblaunch_trace>/dev/null}"
+    _nblaunch_quiet="2>/dev/null ${_nblaunch_trace:+$_nblaunch_trace>/dev/null}"
     set -o functrace
-    trap "{ _nblaunch_step \"\$LINENO\" \"\$_\" || : \"\$_\"; } $quiet" DEBUG
+    trap "{ _nblaunch_step \"\$LINENO\" \"\$_\" || : \"\$_\"; } $_nblaunch_quiet" DEBUG
 }
 
 # Where the script is. For the `exit` of a function such as `die`, that is where it was called.
@@ -52,12 +52,14 @@ _nblaunch_hold() {
     local turns=100
     if [[ ${!:-} != "${_nblaunch_background-}" ]]; then
         _nblaunch_background=$!
-        while ((turns--)) && [[ -e $nblaunch_stage/holding && ! -e $nblaunch_stage/held ]]; do
+        while ((turns--)) && [[ -e $nblaunch_stage/holding && ! -e $nblaunch_stage/called ]]; do
             kill -0 "$!" || break
             command -p sleep 0.03
         done
     fi
-    while [[ -e $nblaunch_stage/held ]]; do command -p sleep 0.1; done
+    while [[ -e $nblaunch_stage/holding && -e $nblaunch_stage/called ]]; do
+        command -p sleep 0.2
+    done
 }
 
 # Put a folder first in a list of folders.
@@ -89,7 +91,7 @@ _nblaunch_guard() {
         *:file | exec:builtin)
             _nblaunch_guards=$_nblaunch_word _nblaunch_shell=${BASHPID-}
             eval "function $_nblaunch_word {
-                { local _nblaunch_guarding=$_nblaunch_word; local - && set +x || :; } 2>/dev/null
+                { local _nblaunch_guarding=$_nblaunch_word; local - && set +x || :; } $_nblaunch_quiet
                 _nblaunch_run \"\$@\" || return
             }"
             return

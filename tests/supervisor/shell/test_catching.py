@@ -85,6 +85,7 @@ echo "${PIPESTATUS[*]} ${BASH_REMATCH[1]}"
 PYTHONPATH=/a:/b python -c 'import sys; print([p for p in sys.path if len(p) == 2])'
 PYTHONPATH=. sh -c 'exit 4'; echo $?
 echo kept >/dev/stderr
+(exec 7>trace; BASH_XTRACEFD=7; set -x; PYTHONPATH=. python -c pass); grep -c . trace
 source sub/library.sh one
 bash -e sub/inner.sh two
 ./sub/inner.sh three

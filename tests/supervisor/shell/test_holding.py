@@ -49,6 +49,14 @@ def test_a_dry_run_says_if_no_launcher_was_called(script):
     assert "called no launcher" in problem.message and "--lr" in problem.message
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(f"{RUN} \\ \n--exit 0", "a lone space"), (f"cat <<END\nEND \n{RUN}", "here-document")],
+)
+def test_a_dry_run_points_at_a_stray_space(script, text, message):
+    assert message in nblaunch.plan(**script(text)).problems[0].message
+
+
 @pytest.mark.parametrize(("data", "message"), [(None, "No such file"), ("true", "UTF-16")])
 def test_a_file_that_bash_cannot_run_is_refused(data, message):
     if data:

@@ -1,6 +1,5 @@
 """How a script's job ends, and what is said about it."""
 
-import os
 from pathlib import Path
 
 import psutil
@@ -8,6 +7,7 @@ import pytest
 
 import nblaunch
 from nblaunch.store import processes
+from nblaunch.supervisor.queue import cores
 from tests.support import PATIENCE, living, printed, until, write
 
 RUN = "torchrun --nproc_per_node 2 train.py --lr 0.1"
@@ -122,7 +122,11 @@ FAILURES = {
     "zero": ("set -e\nn=0\nk=$((9 / n))\n" + RUN, "run.sh:3: k=$((9 / n))", "division by 0"),
     "unset": ("set -u\n\necho $RATE", "run.sh:3: echo $RATE", "RATE: unbound variable"),
     "syntax": ("echo hi\nif then\n", "run.sh:2: if then", "syntax error"),
-    "usage": ('[ $# = 1 ] || {\necho "Usage: x"\nexit 3\n}', "run.sh:3: exit 3", "3: Usage: x"),
+    "usage": (
+        '[ $# = 1 ] || {\necho "Usage: x"\nexit 3\n}',
+        "run.sh:3: exit 3",
+        "output:\nUsage: x",
+    ),
     "die": ('die() { echo "$1"; exit 1; }\n\ndie "no data"', 'run.sh:3: die "no data"', "no data"),
     "nested": ("cd sub\nbash in.sh", "in.sh:2: cat gone", "cat: gone"),
     "crlf": ("set -e\r\n\r\ncat gone\r\n", "run.sh:3: cat gone", "cat: gone: No such"),
@@ -181,11 +185,10 @@ def test_a_later_call_need_not_carry_what_an_earlier_one_did(run):
     assert "--lr went to an earlier launcher call" in job.plan.problems[-1].message
 
 
-def test_devices_are_taken_at_the_call(script, monkeypatch):
-    cores = len(os.sched_getaffinity(0))
+def test_devices_are_taken_at_the_call(script):
     made = script(f"echo before\n{RUN} --until go")
     first, second = nblaunch.sweep(
-        made["target"], {"lr": [1, 2]}, env=made["env"], nproc=cores
+        made["target"], {"lr": [1, 2]}, env=made["env"], nproc=cores()
     ).jobs
     waiting = until(lambda: next((job for job in (first, second) if job.state == "queued"), None))
     assert waiting.logs() == "[script] before\n"
