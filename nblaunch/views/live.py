@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.resources import files
 
 from anywidget import AnyWidget
-from traitlets import Dict, Int, List, Unicode
+from traitlets import Bool, Dict, Int, List, Unicode
 
 
 def static(*names: str) -> str:
@@ -30,6 +30,7 @@ class Live(AnyWidget):  # type: ignore[misc]
     picker = Unicode().tag(sync=True)
     logs = Unicode().tag(sync=True)
     details = Unicode().tag(sync=True)
+    blocking = Bool().tag(sync=True)  # the kernel waits for this job, and hears no button
     still: Dict[str, str] = Dict().tag(sync=True)  # an output's data, by MIME type
     still_id = Unicode().tag(sync=True)
 

@@ -32,6 +32,10 @@ def show(thing: Job | JobList | Comparison | Plan | Panel) -> None:
 
 def show_until_settled(job: Job) -> None:
     monitor = Monitor(job)
-    monitor.show()
-    settle([job])
+    monitor.widget.blocking = True
+    try:
+        monitor.show()
+        settle([job])
+    finally:
+        monitor.widget.blocking = False
     monitor.tick()

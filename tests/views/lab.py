@@ -153,6 +153,9 @@ class Notebook:
         self.page.reload()
         self._wait_for_kernel()
 
+    def clear(self):
+        self._do("await jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
+
     def restart(self):
         self._do(f"await {_PANEL}.sessionContext.restartKernel()")
 

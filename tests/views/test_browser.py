@@ -155,6 +155,23 @@ def test_a_notebook_saved_in_mid_run_shows_the_job_with_no_kernel(create, server
         assert notebook.page.title() != "owned"
 
 
+def test_stop_works_while_the_cell_waits(create):
+    notebook = create("%%launch --wait --devices cpu\nimport time; print('up'); time.sleep(900)")
+    view = live(notebook.start(1))
+    expect(view.locator(".nbl-logs")).to_contain_text("0 │ up")
+    press(view, "Stop")
+    expect(view.locator(".nbl-state")).to_have_text("stopped")
+
+
+def test_clearing_a_views_output_ends_its_updates(create):
+    threads = "import threading; print([t.name for t in threading.enumerate()])"
+    notebook = create("nblaunch.jobs()", threads)
+    expect(live(notebook.run(1))).to_be_visible()
+    expect(notebook.run(2)).to_contain_text("nblaunch-views")
+    notebook.clear()
+    until(lambda: "nblaunch-views" not in notebook.run(2).inner_text())
+
+
 def test_the_failure_card_names_the_line_and_resumes(create):
     view = live(create(FRAGILE).run(1))
     card = view.get_by_role("alert")

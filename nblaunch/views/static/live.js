@@ -71,7 +71,10 @@ function sendActions(root, model) {
   const send = (control, value) => {
     control.setAttribute("aria-busy", "true");
     root.classList.add("nbl-unheard");
-    model.send({ action: control.dataset.action, value });
+    const { action } = control.dataset;
+    model.send({ action, value });
+    // Under --wait the kernel reads no message, but an interrupt stops the job.
+    if (action === "stop" && model.get("blocking")) model.widget_manager?.kernel?.interrupt();
   };
   model.on("msg:custom", (stage) => {
     root.classList.remove("nbl-unheard");
