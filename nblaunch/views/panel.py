@@ -31,7 +31,7 @@ from nblaunch.views.still import Still
 from nblaunch.views.view import explain
 
 DOUBLE_CLICK = 0.5  # seconds
-SECTIONS = {
+SECTIONS: dict[str, list[tuple[str, ...]]] = {
     BATCH: [("batch_size", "grad_accum", "global_batch_size", "seq_len")],
     RATE: [("schedule", "lr", "min_lr", "warmup"), ("steps", "epochs", "tokens")],
     LAYOUT: [("nproc", "nnodes", "strategy", "precision"), ("tp", "pp", "cp", "ep")],
@@ -63,7 +63,7 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         self._launch = w.Button(description="Launch", button_style="primary", layout=self._shared)
         self._launch.on_click(self._on_click)
         self._notes[None] = Notes(self._fix, self._shared)
-        self._body: list[Any] = [
+        self._body = [
             self._notice,
             *self._sections(),
             self._notes[None],
