@@ -21,7 +21,8 @@ CONFIG = "NBLAUNCH_CONFIG"
 
 SILENCE = "NBLAUNCH_SILENCE"  # how long a job may be silent before its stacks are compared
 WARM_IDLE = "NBLAUNCH_WARM_IDLE"  # how long the warm helper waits for a launch; 0 for no helper
-DEFAULT_SECONDS = {SILENCE: 120.0, WARM_IDLE: 1800.0}
+HOST_PATIENCE = "NBLAUNCH_HOST_PATIENCE"  # how long an ssh host may be out of reach
+DEFAULT_SECONDS = {SILENCE: 120.0, WARM_IDLE: 1800.0, HOST_PATIENCE: 60.0}
 
 
 def seconds(environ: Mapping[str, str], name: str) -> float:

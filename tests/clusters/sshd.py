@@ -1,5 +1,6 @@
 """Two real sshd hosts, known by the aliases a and b, that see none of the tests' files."""
 
+import contextlib
 import subprocess
 import sys
 import sysconfig
@@ -12,6 +13,13 @@ ALIASES = {"a": "alder", "b": "birch"}
 HOME, TEMPORARY = "/run/home", "/run/tmp"
 BARE_PYTHON = "/run/python/bin/python"  # has torch, and nothing that nblaunch brings
 _OURS = ("nblaunch", "psutil", "platformdirs", "cloudpickle", "nest_asyncio", "yaml", "nvml")
+_PRETENCE = """
+import json, os, sys
+os.path.exists = lambda path, real=os.path.exists: path == "/dev/nvidiactl" or real(path)
+if "device_count" in sys.orig_argv[-1]:
+    print(json.dumps([["card", 1 << 30, True]] * {}), flush=True)
+    os._exit(0)
+"""
 
 
 class Hosts(Network):
@@ -54,6 +62,18 @@ class Hosts(Network):
         machine.serve("sshd", "-D", "-e", "-f", "/run/ssh/config", log=self.folder / "sshd.log")
         until(machine.file("/run/ssh/pid").exists)
 
+    @contextlib.contextmanager
+    def pretending(self, **gpus):
+        """Make BARE_PYTHON on these hosts answer that it has GPUs. Nothing can run on them."""
+        files = {alias: _packages(self[alias]) / "pretence.pth" for alias in gpus}
+        for alias, file in files.items():
+            file.write_text(f"import os; exec({_PRETENCE.format(gpus[alias])!r})\n")
+        try:
+            yield
+        finally:
+            for file in files.values():
+                file.unlink()
+
     def wipe(self):
         for machine in self.machines.values():
             machine.run(f"rm -rf {HOME}/.local {HOME}/nblaunch-* {TEMPORARY}/*")
@@ -67,12 +87,15 @@ class Hosts(Network):
         return [*machine.processes(), *(file for file in files if file.name not in usual)]
 
 
+def _packages(machine):
+    return next(machine.file(Path(BARE_PYTHON).parents[1]).glob("lib/*/site-packages"))
+
+
 def _bare_python(machine):
     top = str(Path(BARE_PYTHON).parents[1])
     machine.run(f"{sys.executable} -m venv --without-pip {top}")
     torchrun = f"#!{BARE_PYTHON}\nfrom torch.distributed.run import main\nmain()\n"
     machine.write(f"{top}/bin/torchrun", torchrun, 0o755)
-    [packages] = machine.file(top).glob("lib/*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not any(name in entry.name.lower() for name in _OURS):
-            (packages / entry.name).symlink_to(entry)
+            (_packages(machine) / entry.name).symlink_to(entry)

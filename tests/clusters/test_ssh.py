@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -128,7 +129,7 @@ def test_a_rank_that_fails_is_named_and_ends_the_other_host(hosts):
 
 @pytest.mark.parametrize(
     ("name", "text", "patience"),
-    [("wait.sh", WAITING, "8"), ("sum.py", SUMMING, "1h")],
+    [("wait.sh", WAITING, "8"), ("sum.py", SUMMING, "3600")],
     ids=["idle", "summing"],
 )
 def test_a_killed_host_is_named_and_the_other_is_cleared(hosts, name, text, patience):
@@ -194,6 +195,22 @@ def test_other_launchers_start_one_node_on_each_host(hosts, launcher):
     write("where.py", "import os\nprint(os.environ['RANK'], 'of', os.environ['WORLD_SIZE'])")
     job = nblaunch.launch(f"{launcher} where.py", hosts="a,b").check()
     assert [job.logs(rank=rank).strip() for rank in (0, 1)] == ["0 of 2", "1 of 2"]
+
+
+def test_the_hosts_gpus_are_counted_compared_and_queued_for(hosts):
+    program = "import os, time\nprint('on', os.environ['CUDA_VISIBLE_DEVICES'])\ntime.sleep(999)"
+    launch = partial(nblaunch.launch, write("gpu.py", program), hosts="a,b", python=BARE_PYTHON)
+    with hosts.pretending(a=1, b=2):
+        assert "It would run 2 cuda ranks, and a 1 cuda rank" in launch().wait(120).failure.message
+        first = launch(nproc=1)
+        printed(first, "on 0", times=2)
+        second = launch(nproc=1)
+        until(lambda: second.ended or second.state == "queued")
+        assert second.status().detail.startswith("a: Waiting for 1 GPU")
+        first.stop()
+        until(lambda: second.ended or "on 0" in second.logs(rank=0))
+        second.stop()
+    assert (second.state, second.plan.device) == ("stopped", "cuda")
 
 
 def test_a_host_runs_our_code_beside_its_own_data(hosts, folder):

@@ -6,21 +6,19 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from nblaunch.engines import ssh
 from nblaunch.errors import Failure, LaunchError
 from nblaunch.planning.cluster import Seat, shape_of
-from nblaunch.spec.values import DURATION
+from nblaunch.spec.variables import HOST_PATIENCE, seconds
 from nblaunch.supervisor.background import Background
 from nblaunch.supervisor.driver import Ending
 from nblaunch.supervisor.ssh import checks, luggage
 from nblaunch.supervisor.ssh.host import Host, Unfit
 
-PATIENCE = "NBLAUNCH_HOST_PATIENCE"  # seconds for which a host may be out of reach
-DEFAULT_PATIENCE = 60.0
 _PATIENCE_AT_THE_END = 15.0
 _KEEPERS_MARGIN = 5.0  # a host holds out longer than we do, so that it never gives up first
 _LAST_WORDS = 1.0  # for the other nodes to report a failure that may have come first
@@ -36,18 +34,11 @@ class Dropped(Unfit):
     """A connection broke before any rank had started."""
 
 
-def _patience(environ: Mapping[str, str]) -> float:
-    try:
-        return float(DURATION.read(environ.get(PATIENCE, DEFAULT_PATIENCE)))
-    except ValueError:
-        raise LaunchError(f"{PATIENCE} takes {DURATION.expects}.") from None
-
-
 class SshDriver(Background):
     def drive(self) -> Ending:
         order = self.order
         self._shape = shape_of(order.spec, order.environ)
-        self._patience = _patience({**order.environ, **order.spec.options.env})
+        self._patience = seconds({**order.environ, **order.spec.options.env}, HOST_PATIENCE)
         attempts = _ATTEMPTS
         while True:
             attempts -= 1
@@ -173,7 +164,7 @@ class SshDriver(Background):
                     kind="host-lost",
                     host=host.name,
                     message=f"Host {host.name} was lost: {reason.rstrip('.')}.",
-                    advice=f"If the network was at fault, raise {PATIENCE}, which is "
+                    advice=f"If the network was at fault, raise {HOST_PATIENCE}, which is "
                     f"{self._patience:g} s. --resume goes on from the last checkpoint.",
                 )
                 return Ending(1, failure)
