@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import json
 import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
@@ -99,6 +101,9 @@ def _report_the_end(pid: int) -> None:
             text = "".join(traceback.format_exception(kind, error, tb))
             message = f"{kind.__name__}: {error}" if str(error) else kind.__name__
             report("raised", message=message[:4000], traceback=text[-_LONGEST_TRACEBACK:])
+            # It runs before Python waits for the program's threads, which it may do for ever.
+            with contextlib.suppress(RuntimeError):  # Python is past that point
+                vars(threading)["_register_atexit"](report, "leaving")
         show(kind, error, tb)
 
     sys.excepthook = record

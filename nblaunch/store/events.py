@@ -4,6 +4,7 @@ Each line has `event` and `time`, and then:
 
 started      pid, born, host, node, local_rank, launch, attempt, log_offset, metrics_offset
 raised       message, traceback       an exception that nothing caught
+leaving                               its main thread has ended, after `raised`
 exited                                the interpreter shut down in order
 read         names                    options that the program read, or that a helper applied
 tensorboard  path                     an event file that it opened for writing

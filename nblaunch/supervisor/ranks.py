@@ -16,6 +16,7 @@ from nblaunch.supervisor.usage import Meter
 
 _CLOSING = b"closing signal SIG"  # torchrun's words when one rank has failed
 _STACK_PATIENCE = 2.0
+_UNWINDING = 1.0  # seconds from an uncaught exception to the end of the main thread, at most
 
 
 class LocalRanks:
@@ -35,7 +36,7 @@ class LocalRanks:
         before = self.lives()  # what the launcher wrote since is about these, not about a restart
         closing = self._launcher_is_closing()
         self._ranks.refresh()
-        raised = any(life.last("raised") for life in self.lives())
+        raised = any(map(_is_dying, self.lives()))
         for life in self.lives() if raised else before if closing else ():
             self._doomed.setdefault((life.pid, life.born), time.monotonic() + self._grace)
         for (pid, born), deadline in self._doomed.items():
@@ -73,3 +74,9 @@ class LocalRanks:
 
     def _launcher_is_closing(self) -> bool:
         return sum(_CLOSING in data for data in iter(self._launcher_log.read, b"")) > 0
+
+
+def _is_dying(life: Life) -> bool:
+    """A program may also call `sys.excepthook` just to print an error, and go on."""
+    raised, leaving = life.last("raised"), life.last("leaving")
+    return bool(raised and leaving and leaving["time"] - raised["time"] < _UNWINDING)

@@ -201,6 +201,11 @@ def test_a_rank_that_raises_and_cannot_exit_does_not_hang_the_job(launch):
     assert (job.failure.rank, job.failure.message) == (1, "ValueError: stuck")
 
 
+def test_an_error_that_is_only_printed_ends_nothing(launch):
+    shown = "sys.excepthook(OSError, OSError('retrying'), None); import time; time.sleep(2)"
+    assert failing(launch, shown, stop_grace=0).state == "succeeded"
+
+
 def test_restarted_ranks_find_each_other_again(launch):
     once = "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os._exit(1)"
     job = failing(launch, once, max_restarts=1)
