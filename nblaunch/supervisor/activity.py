@@ -16,6 +16,7 @@ from nblaunch.store.folder import RunFolder
 class Activity:
     def __init__(self, run: RunFolder, environ: Mapping[str, str]) -> None:
         self._run, self._silence = run, variables.seconds(environ, variables.SILENCE)
+        self._patience = self._silence
         self._sizes: dict[str, int] = {}
         self._logged = 0
         self._writer: str | None = None  # the stream that grew last
@@ -31,12 +32,14 @@ class Activity:
         # A coarser order later on keeps a week's record small.
         self._next_look = now + min(2.0, (now - self._began) / 500)
         if self._record_logs() | self._logged_more() or not running:
-            self._last_sign, self._request, self.hang = now, None, ""
-        elif now - self._last_sign > self._silence and not self.hang:
+            self._last_sign, self._patience = now, self._silence
+            self._request, self.hang = None, ""
+        elif now - self._last_sign > self._patience:
             with contextlib.suppress(OSError):
                 self._request = self._request or stacks.request(self._run)
                 if answer := stacks.answer(self._run, self._request):
-                    self.hang = explain(answer)
+                    self.hang, self._request = explain(answer), None
+                    self._patience = 2 * (now - self._last_sign)  # a quiet job may yet move on
 
     def _record_logs(self) -> bool:
         """A line goes down only when the turn passes from one stream to another."""

@@ -43,7 +43,9 @@ class Family:
         everyone = processes.everyone()
         known = [p.pid for p in everyone if p.pid in self.members and self._is_member(p)]
         found = processes.family([os.getpid(), *known], everyone)
-        self.members = {p.pid: p for p in found if p.pid != os.getpid()}
+        # Oldest first: a shell must get its signal before it sees its child end, and goes on.
+        by_age = sorted(found, key=lambda process: (process.born, process.pid))
+        self.members = {p.pid: p for p in by_age if p.pid != os.getpid()}
 
     def below(self, pid: int) -> list[Process]:
         """A member and its descendants, as of the last scan."""

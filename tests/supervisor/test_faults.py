@@ -223,9 +223,7 @@ def test_a_hang_is_explained_and_stacks_do_no_harm(launch):
         """
     job = launch(write("hangs.py", program), nproc=2, env={"NBLAUNCH_SILENCE": 1})
     printed(job, "ready", 2)
-    hang = until(lambda: job.status().hang)
-    assert "hangs.py:5" in hang
-    assert "hangs.py:6" in hang
+    until(lambda: "hangs.py:5" in (hang := job.status().hang) and "hangs.py:6" in hang)
     stacks = job.stacks()
     assert "all_reduce" in stacks[0]
     assert "all_reduce" not in stacks[1]

@@ -52,6 +52,8 @@ _ASSIGNMENT = re.compile(
     r"""environ\[\s*['"](\w+)['"]\s*\]\s*=[^=]|(?:environ\.(?:setdefault|pop)|putenv)\(\s*['"](\w+)"""
     r"|environ(?:\.update\(|\s*\|=)([^)]{0,2000})"
 )
+# Importing scikit-learn sets these in the kernel. They change no result.
+_HARMLESS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
 # For the imports only: ask NVML and not CUDA for devices, and keep Arrow from starting a thread.
 _GENTLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
@@ -147,7 +149,9 @@ def open_descriptors() -> set[int]:
 
 
 def _read_at_import(name: str) -> bool:
-    return name not in _RESTORED and bool(name in LOADED.variables_read or _NATIVE.fullmatch(name))
+    if name in _RESTORED or name in _HARMLESS:
+        return False
+    return bool(name in LOADED.variables_read or _NATIVE.fullmatch(name))
 
 
 def _changed_variable(env: Mapping[str, str]) -> str:

@@ -148,6 +148,12 @@ def test_an_edit_to_the_users_module_takes_effect():
         assert warm("train.py").wait().logs(rank=0) == f"{width}\n"
 
 
+def test_importing_scikit_learn_in_the_kernel_costs_no_cold_start(monkeypatch):
+    warm(print).wait()
+    monkeypatch.setenv("KMP_INIT_AT_FORK", "false")  # it writes FALSE, which the helper may have
+    assert nblaunch.launch(print).wait().status().start == "warm"
+
+
 def test_a_variable_that_is_read_at_import_starts_cold():
     write("t.py", "import torch; print(torch.backends.cpu.get_cpu_capability())")
     job, reason = cold_because("t.py", env={"ATEN_CPU_CAPABILITY": "default"})
