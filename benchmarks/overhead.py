@@ -36,9 +36,8 @@ dist.barrier()
 
 LOG_CALLS = """
 import time
-log, calls = nblaunch.log, 2000
+log, calls = nblaunch.log, 10_000
 def batch(start):
-    time.sleep(0.2)
     began = time.perf_counter()
     for step in range(start, start + calls):
         log(step=step, loss=1 / (step + 3), lr=3e-4 / (step + 7), grad_norm=step / 7)

@@ -76,15 +76,22 @@ def until_reached(kernel: Kernel, cell: str) -> Callable[[], float]:
 
 def first_step(folder: Path, repeats: int) -> Iterator[str]:
     (folder / "step.py").write_text(DDP_STEP)
-    with Kernel(folder) as ours, Kernel(folder, load=False) as peers:
-        # The kernel that Accelerate forks has imported all that our helper has for this step.
-        peers.run("import sys, torch._dynamo, torchrunx\nfrom accelerate import notebook_launcher")
-        peers.run(f"def step():{indent(DDP_STEP, '    ')}")
+    with (
+        Kernel(folder) as ours,
+        Kernel(folder, load=False) as peers,
+        Kernel(folder, load=False) as primed,
+    ):
+        for kernel in (peers, primed):
+            kernel.run("import sys, torch, torchrunx\nfrom accelerate import notebook_launcher")
+            kernel.run(f"def step():{indent(DDP_STEP, '    ')}")
+        primed.run("import torch._dynamo")  # which each fork's first optimizer otherwise imports
+        fork = "notebook_launcher(step, num_processes=2)"
         runx = "torchrunx.Launcher(['localhost'], workers_per_host=2, backend='gloo').run(step)"
         times = in_turn(
             {
                 "warm": until_reached(ours, f"{LAUNCH}{DDP_STEP}"),
-                "fork": until_reached(peers, "notebook_launcher(step, num_processes=2)"),
+                "fork": until_reached(peers, fork),
+                "primed": until_reached(primed, fork),
                 "cold": until_reached(ours, f"{LAUNCH} --cold{DDP_STEP}"),
                 "torchrun": until_reached(peers, f"{TORCHRUN} step.py"),
                 "torchrunx": until_reached(peers, runx),
@@ -94,6 +101,7 @@ def first_step(folder: Path, repeats: int) -> Iterator[str]:
     what = "Cell sent to first DDP step"
     yield ratio(f"{what}, warm", times["warm"], "`!torchrun`", times["torchrun"], "s", 0.05)
     yield ratio("The same", times["warm"], "`notebook_launcher`", times["fork"], "s", 1)
+    yield ratio("The same", times["warm"], "`notebook_launcher`, primed", times["primed"], "s", 1)
     yield ratio("The same", times["warm"], "torchrunx", times["torchrunx"], "s", 1)
     yield ratio(f"{what}, cold", times["cold"], "`!torchrun`", times["torchrun"], "s", 1.05)
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import json
+import math
 import os
 import sys
 import threading
@@ -63,10 +65,10 @@ class _Logger:
         self._path = run.metrics(own_rank()) if run else None
         self._descriptor: int | None = None
         self._torn = False
-        self._keys: dict[str, str] = {}  # each name as JSON, ready for its value
+        self._names: set[str] = set()
         self._step = 0
         self._names_at_step: set[str] = set()
-        self._waiting: deque[tuple[int, float, dict[str, Any]]] = deque()
+        self._waiting: deque[tuple[int, int, dict[str, Any]]] = deque()
         self._lock = threading.Lock()
         self._courier: threading.Thread | None = None
 
@@ -76,7 +78,7 @@ class _Logger:
     def log(self, step: Any, values: dict[str, Any]) -> None:
         late = bool(self._waiting)  # lines keep their order
         for name, value in values.items():
-            if name not in self._keys:
+            if name not in self._names:
                 self._admit(name)
             if type(value) is not float:
                 value = values[name] = scalar(name, value)
@@ -89,7 +91,7 @@ class _Logger:
             self._names_at_step.update(values)
         else:
             self._step, self._names_at_step = step, set(values)
-        (self._defer if late else self._emit)(step, time.time(), values)
+        (self._defer if late else self._emit)(step, time.time_ns(), values)
 
     def close(self) -> None:
         if courier := self._courier:
@@ -105,14 +107,14 @@ class _Logger:
             raise LaunchError(
                 f"A metric's name is text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}."
             )
-        if len(self._keys) >= MAX_NAMES:
+        if len(self._names) >= MAX_NAMES:
             raise LaunchError(
                 f"log() takes at most {MAX_NAMES:,} different names, and {name!r} is one more. "
                 "If the names hold a step or an index, pass that as step= instead."
             )
-        self._keys[name] = json.dumps(name) + ":"
+        self._names.add(name)
 
-    def _defer(self, step: int, now: float, values: dict[str, Any]) -> None:
+    def _defer(self, step: int, now: int, values: dict[str, Any]) -> None:
         with self._lock:
             self._waiting.append((step, now, values))
             if not self._courier:
@@ -131,14 +133,14 @@ class _Logger:
                     self._courier = None
                     return
 
-    def _emit(self, step: int, now: float, values: dict[str, float]) -> None:
+    def _emit(self, step: int, now: int, values: dict[str, float]) -> None:
         if self._path is None:
             _print(step, values)
             return
-        # Written by hand, since json.dumps alone would take as long as the whole call does.
-        keys = self._keys
-        pairs = [keys[k] + (repr(v) if v - v == 0 else json.dumps(v)) for k, v in values.items()]
-        line = f'{{"step":{step},"time":{now:.6f},"values":{{{",".join(pairs)}}}}}\n'.encode()
+        numbers: Any = values.values()
+        if not math.isfinite(sum(numbers)):
+            numbers = map(json.dumps, numbers)
+        line = (_template(*values) % (step, now // 1000, *numbers)).encode()
         if self._torn:
             line = b"\n" + line
         try:
@@ -152,6 +154,13 @@ class _Logger:
                 with contextlib.suppress(OSError):
                     print(f"nblaunch: metrics are being lost: {error}", file=sys.stderr)
             self._torn = True
+
+
+@functools.lru_cache(maxsize=256)
+def _template(*names: str) -> str:
+    """A line of JSON to fill in, since json.dumps alone would take as long as the whole call."""
+    pairs = ",".join(json.dumps(name).replace("%", "%%") + ":%s" for name in names)
+    return '{"step":%d,"time":%de-6,"values":{' + pairs + "}}\n"
 
 
 def _arrived(values: dict[str, Any]) -> bool:

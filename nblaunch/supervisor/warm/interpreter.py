@@ -9,7 +9,7 @@ import runpy
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from importlib import import_module, invalidate_caches
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
@@ -44,7 +44,6 @@ def run_as_new(argv: Sequence[str], env: Mapping[str, str]) -> None:
     first = os.getcwd() if module else os.path.dirname(os.path.realpath(argv[0]))
     python_path = map(os.path.abspath, env.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:] = [first, *dict.fromkeys([*python_path, *sys.path[1:]])]
-    invalidate_caches()
     sys.orig_argv = [sys.executable, "-u", *argv]
     sys.argv = ["-m", *argv[2:]] if module else list(argv)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")

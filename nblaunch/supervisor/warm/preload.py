@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import time
+from array import array
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -72,7 +73,9 @@ class Loaded:
     libraries: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
     variables_set: dict[str, str] = field(default_factory=dict)
-    files: dict[str, int | None] = field(default_factory=dict)  # to their modification times
+    # Two flat objects, since a fork copies each page on which it so much as reads a Python object.
+    files: str = ""  # those of the loaded modules, each followed by a NUL
+    modified: array[int] = field(default_factory=lambda: array("q"))
     packages: set[str] = field(default_factory=set)
     descriptors: set[int] = field(default_factory=set)  # those that the libraries keep open
     thread_pools: Any = None
@@ -107,8 +110,9 @@ def load(names: Collection[str]) -> None:
         LOADED.flaw = f"the warm helper could not import {', '.join(wanted)}: {error}"
     LOADED.descriptors |= open_descriptors() - before
     sources = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
-    for path in filter(None, sources):
-        LOADED.files.setdefault(path, _modified(path))
+    new = sorted(set(filter(None, sources)) - set(LOADED.files.split("\0")))
+    LOADED.files += "".join(f"{path}\0" for path in new)
+    LOADED.modified.extend(map(_modified, new))
     LOADED.packages = {name.partition(".")[0] for name in sys.modules} - {"__main__", "nblaunch"}
     gc.collect()
     gc.freeze()  # or each fork's first collection would copy every page
@@ -166,15 +170,16 @@ def _changed_package() -> str:
     LOADED.checked = time.monotonic()
     if others := _installed() ^ LOADED.installed:
         return f"{min(others)} was installed or removed since the warm helper started"
-    changed = next((path for path, then in LOADED.files.items() if _modified(path) != then), None)
+    files = zip(LOADED.files.split("\0"), LOADED.modified, strict=False)
+    changed = next((path for path, then in files if _modified(path) != then), None)
     return f"{changed} has changed since the warm helper started" if changed else ""
 
 
-def _modified(path: str) -> int | None:
+def _modified(path: str) -> int:
     try:
         return os.stat(path).st_mtime_ns
     except OSError:
-        return None
+        return -1
 
 
 def _modules_in(folder: str) -> Iterator[str]:
