@@ -20,9 +20,9 @@ cd "$work/outside"
 
 quickstart=(scripts/run_notebook.py notebooks/quickstart.ipynb)
 core_tests() {
-    "$1" -m pip install --quiet pytest pytest-timeout pytest-xdist hypothesis
-    "$1" -m pytest -q -n 2 --dist loadfile -k "not cold and not notebook_launcher" \
-        tests/notebook tests/client/test_launching.py tests/views/test_kernel.py
+    "$1" -m pip install --quiet pytest pytest-timeout pytest-xdist hypothesis nbconvert
+    "$1" -m pytest -q -n 2 -k "not cold and not notebook_launcher and not papermill" \
+        tests/notebook tests/client/test_launching.py tests/views/test_showing.py
 }
 
 binder() {
@@ -47,11 +47,11 @@ wheel() {
     "$dev_python" -m venv "$work/wheel"
     bash scripts/install_torch.sh "$work/wheel/bin/python"
     "$work/wheel/bin/python" -m pip install --quiet "$(echo "$work"/dist/*.whl)[demo]" \
-        notebook playwright pytest pytest-timeout
+        notebook nbconvert playwright pytest pytest-timeout
     ls "$work"/wheel/lib/*/site-packages/nblaunch/{py.typed,views/static/*LICENSE*}
     offline() { unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh "$@"; }
     offline "$work/wheel/bin/python" "${quickstart[@]}"
-    offline "$work/wheel/bin/python" -m pytest -q tests/views/test_browser.py -k grows
+    offline "$work/wheel/bin/python" -m pytest -q tests/views/test_browser.py -k watched
 }
 
 (($#)) || set -- binder oldest wheel

@@ -14,12 +14,18 @@ import nblaunch
 from tests.kernels import Kernel
 
 
+def pytest_configure(config):
+    """The other tests start more ranks than a machine may have GPUs, so they see none."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+            pytest.skip("needs a GPU, and `-m gpu`")
 
 
 @contextlib.contextmanager

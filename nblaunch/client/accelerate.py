@@ -39,7 +39,7 @@ def notebook_launcher(
     if log_line_prefix_template:
         env["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = log_line_prefix_template
     options: dict[str, Any] = {"nproc": num_processes, "max_restarts": max_restarts or None}
-    flags = {"monitor-interval": monitor_interval} if monitor_interval != 0.1 else {}
+    flags = {"monitor-interval": str(monitor_interval)} if monitor_interval != 0.1 else {}
     if num_nodes > 1:
         options |= {"nnodes": num_nodes, "node_rank": node_rank, "master_addr": master_addr}
         conf = ",".join(f"{key}={value}" for key, value in (rdzv_conf or {}).items())

@@ -68,8 +68,8 @@ def sweep(
     for point in points:  # all of them, before any starts
         if (errors := draft.plan(point).errors) and not point.no_check:
             raise OptionError(f"{point.name}: {errors[0].message}")
-    for number, point in enumerate(points):
-        draft.lineage = f"{draft.lineage[:16]}-{number}"
+    draft.lineage = ""  # its jobs are meant to live side by side
+    for point in points:
         result.jobs.append(draft.launch(point, takes_cores=True))
         draft.ship = code_of(result.jobs[0])
     if base.wait:

@@ -106,8 +106,12 @@ def _report_the_end(pid: int) -> None:
                 vars(threading)["_register_atexit"](report, "leaving")
         show(kind, error, tb)
 
+    def exited() -> None:
+        if os.getpid() == pid:
+            report("exited")
+
     sys.excepthook = record
-    atexit.register(lambda: os.getpid() == pid and report("exited"))
+    atexit.register(exited)
 
 
 def _notice_event_files() -> Callable[[str, tuple[Any, ...]], None]:
@@ -146,7 +150,12 @@ def _after_import(wanted: str, then: Callable[[ModuleType], None]) -> None:
             spec = PathFinder.find_spec(name, path) if name == wanted else None
             if spec and spec.loader:
                 execute = spec.loader.exec_module
-                vars(spec.loader)["exec_module"] = lambda module: execute(module) or then(module)
+
+                def execute_and_then(module: ModuleType) -> None:
+                    execute(module)
+                    then(module)
+
+                vars(spec.loader)["exec_module"] = execute_and_then
             return spec
 
     if wanted in sys.modules:

@@ -18,8 +18,8 @@ def end_leftovers(run: RunFolder, grace: float) -> None:
     """End what a lost job still runs on this host."""
     here = socket.gethostname()
     known = {(life.pid, life.born) for life in Ranks(run).refresh().latest() if life.host == here}
-    for node in run.nodes().values():
-        known |= node.processes.items() if node.host == here else set()
+    nodes = {number: node for number, node in run.nodes().items() if node.host == here}
+    known |= {process for node in nodes.values() for process in node.processes.items()}
     deadline, warned = time.monotonic() + grace, False
     while left := _leftovers(run, known):
         known |= {(process.pid, process.born) for process in left}
@@ -32,9 +32,9 @@ def end_leftovers(run: RunFolder, grace: float) -> None:
             break  # they are another user's now
         warned = True
         time.sleep(0.05)
-    for node, report in run.nodes().items():
-        if report.host == here and run.stage_link(node).is_symlink():  # of a bash script
-            shutil.rmtree(run.stage_link(node).readlink(), ignore_errors=True)
+    for link in map(run.stage_link, nodes):
+        if link.is_symlink():  # of a bash script
+            shutil.rmtree(link.readlink(), ignore_errors=True)
 
 
 def _leftovers(run: RunFolder, known: set[tuple[int, float]]) -> list[Process]:

@@ -40,6 +40,23 @@ def test_a_function_gives_each_ranks_result(launch):
         job.result(2)
 
 
+@pytest.mark.gpu
+def test_every_gpu_gets_a_rank_though_this_process_has_used_cuda(launch):
+    import torch
+
+    ones = torch.ones(3, device="cuda")
+
+    def train():
+        import torch.distributed as dist
+
+        nblaunch.config().mesh()
+        dist.all_reduce(ones)
+        return ones.device.index, ones.sum().item()
+
+    gpus = torch.cuda.device_count()
+    assert launch(train).results() == [(rank, 3 * gpus) for rank in range(gpus)]
+
+
 def test_jobs_run_at_once_each_on_its_own_port(launch):
     write("sums.py", programs.SUMS)
     jobs = [launch("sums.py", [n], nproc=2) for n in (1, 10)]

@@ -120,6 +120,18 @@ def test_a_broken_connection_loses_no_line_and_stop_leaves_nothing(hosts):
     assert_no_trace(hosts)
 
 
+def test_a_kernel_restarted_in_mid_run_stops_the_job_and_nothing_is_left(hosts, kernel):
+    write("count.py", COUNTING)
+    kernel.run("%launch --hosts a,b count.py")
+    job = nblaunch.attach("count")
+    printed(job, "line 5\n", times=2)
+    kernel.restart(now=True)
+    printed(job, f"line {len(job.logs(rank=1).splitlines()) + 5}\n", times=2)
+    kernel.run("nblaunch.attach('count').stop()")
+    assert job.state == "stopped"
+    assert_no_trace(hosts)
+
+
 def test_a_rank_that_fails_is_named_and_ends_the_other_host(hosts):
     job = nblaunch.launch(write("fail.py", FAILING), hosts="a,b").wait(300)
     assert (job.failure.rank, job.failure.host) == (1, "birch")

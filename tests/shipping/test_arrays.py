@@ -199,7 +199,6 @@ def test_an_unchanged_large_value_is_linked_and_a_changed_one_is_sent(notebook):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_cuda_tensor_arrives_on_the_ranks_device_and_returns_on_the_cpu(notebook, monkeypatch):
     last = torch.cuda.device_count() - 1
     monkeypatch.setenv("LOCAL_RANK", str(last))

@@ -87,6 +87,17 @@ def executed(module_folder):
     return NotebookClient(notebook, timeout=PATIENCE).execute(cwd=module_folder)
 
 
+def test_papermill_keeps_the_end_of_a_job():
+    cells = ["%load_ext nblaunch", f"%%launch --wait --devices cpu\n{TRAIN}"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbformat.write(notebook, "in.ipynb")
+    command = [sys.executable, "-m", "papermill", "-k", "python3", "-l", "python"]
+    subprocess.run([*command, "in.ipynb", "out.ipynb"], check=True)
+    text = nbformat.read("out.ipynb", as_version=4).cells[1].outputs[-1].data["text/plain"]
+    assert "succeeded" in text
+    assert "last words" in text
+
+
 @pytest.mark.parametrize("cell", [1, 2])
 def test_an_executed_notebook_has_the_end_of_each_job(executed, cell):
     data = executed.cells[cell].outputs[-1].data
