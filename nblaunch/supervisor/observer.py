@@ -17,6 +17,7 @@ from nblaunch.supervisor.digest import Digest
 from nblaunch.supervisor.order import Order
 
 _SUMMARY_EVERY = 0.4
+_UNTIL_RUNNING = 10.0  # seconds after which a script that has called no launcher counts as running
 
 
 class Observer:
@@ -53,7 +54,7 @@ class Observer:
             read = {name for event in self._ranks.events("read") for name in event["names"]}
             notes.append(unread.note(self._order.spec, self._order.plan, read))
         self._board.update(
-            state="running" if lives and state == "starting" else state,
+            state="running" if state == "starting" and (lives or self._runs_alone()) else state,
             attempt=lives[0].attempt if lives else 0,
             notes=tuple(dict.fromkeys(filter(None, notes))),
             hang=self._activity.hang,
@@ -63,6 +64,11 @@ class Observer:
         with self._harmless():
             self._digest.finish()
         self._write_summary(complete=True)
+
+    def _runs_alone(self) -> bool:
+        age = time.time() - (self._board.status.started or time.time())
+        is_script = self._order.spec.target.form == "shell"
+        return is_script and age > _UNTIL_RUNNING and self._run.launched_plan() is None
 
     def _write_summary(self, complete: bool = False) -> None:
         if plan := self._run.launched_plan():

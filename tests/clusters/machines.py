@@ -104,7 +104,8 @@ class Network:
         self.addresses = {name: f"10.203.0.{n}" for n, name in enumerate(["head", *names], 1)}
         self.head = Machine("head", self.addresses["head"], own_proc=False)
         self.machines = {}
-        self.head.run("ip link add bridge0 type bridge; ip link set bridge0 up")
+        self.head.run(f"ip link add bridge0 address {self._mac('head')} type bridge")
+        self.head.run("ip link set bridge0 up")
         self.head.run(f"ip address add {self.head.address}/24 dev bridge0")
         self.head.cover("/etc/hosts", self._names({}))
         (folder / "bin").mkdir()
@@ -112,7 +113,8 @@ class Network:
     def boot(self, name):
         machine = self.machines[name] = Machine(name, self.addresses[name])
         until(lambda: f"to-{name}" not in self.head.run("ip link"))
-        pair = f"ip link add to-{name} type veth peer name eth0 netns {machine.pid}"
+        pair = f"ip link add to-{name} type veth peer name eth0 address {self._mac(name)}"
+        pair += f" netns {machine.pid}"
         self.head.run(f"{pair}; ip link set to-{name} master bridge0 up", ["-n"])
         machine.run(f"ip address add {machine.address}/24 dev eth0; ip link set eth0 up")
         machine.cover("/etc/hosts", self._names({name: "127.0.1.1"}))
@@ -135,6 +137,10 @@ class Network:
     def close(self):
         for machine in (*self.machines.values(), self.head):
             machine.kill()
+
+    def _mac(self, name):
+        """The same at each boot, or the others would go on sending to the old one."""
+        return f"02:00:00:00:00:{int(self.addresses[name].rpartition('.')[2]):02x}"
 
     def _names(self, own):
         names = {"localhost": "127.0.0.1", **self.addresses, **own}

@@ -30,7 +30,6 @@ from nblaunch.supervisor.shell.output import ScriptOutput, Secrets
 from nblaunch.supervisor.shell.stage import Stage
 
 _SCAN_EVERY = 0.5
-_UNTIL_RUNNING = 10.0  # seconds after which a script that has called no launcher counts as running
 _HOOK_TIME = 0.4  # CPU seconds: a launcher that has used more is past our hook, and importing torch
 _SET_ON_EACH_HOST = re.compile(r"\$\{(NODE_RANK|NNODES|MASTER_ADDR|MASTER_PORT)\}")
 _NO_LAUNCHER = "The script called no launcher (torchrun, accelerate launch or deepspeed)."
@@ -84,8 +83,6 @@ class ShellNode(Node):
     def _tend(self) -> None:
         super()._tend()
         self._tell_waiting()
-        if not self._desk.calls and time.time() - self._started > _UNTIL_RUNNING:
-            self._tell(state="running")
         if time.monotonic() >= self._next_scan:
             self._next_scan = time.monotonic() + _SCAN_EVERY
             self._family.scan()
