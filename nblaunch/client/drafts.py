@@ -104,9 +104,7 @@ class Draft:
         lock = locks.acquire(run.lock_file, wait=True)
         assert lock is not None
         try:
-            run.reserve.write_bytes(
-                os.urandom(_RESERVE)
-            )  # random, or a file system may not store it
+            run.reserve.write_bytes(os.urandom(_RESERVE))  # zeros might take no room
             if self.ship:
                 self.ship(run.code)
             write_record(run.manifest_file, self._manifest(spec, plan, run))

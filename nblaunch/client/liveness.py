@@ -24,6 +24,8 @@ def is_supervised(run: RunFolder, manifest: Manifest) -> bool:
 def status_of(run: RunFolder, manifest: Manifest) -> Status:
     supervised = is_supervised(run, manifest)  # first: a supervisor writes, and then lets go
     status = run.status() or Status()
+    if status.state == "starting" and run.ranks():  # their output shows before the next status does
+        status = replace(status, state="running")
     if status.state in ENDED or supervised:
         return status
     if not run.manifest_file.exists():

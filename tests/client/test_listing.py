@@ -8,6 +8,7 @@ import nblaunch
 from nblaunch.client.listing import clean
 from tests import programs
 from tests.support import until, write
+from tests.views.generated import Generated
 
 
 @pytest.fixture
@@ -62,3 +63,10 @@ def test_clean_deletes_only_ended_jobs(job):
     assert nblaunch.jobs() == [running]
     with pytest.raises(nblaunch.LaunchError, match="deleted"):
         job.result()
+
+
+def test_a_job_is_running_as_soon_as_a_rank_has_started():
+    generated = Generated()
+    generated.status(state="starting")
+    assert generated.job.state == "running"
+    generated.end("stopped")
