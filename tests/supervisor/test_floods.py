@@ -38,7 +38,7 @@ def test_bad_bytes_a_huge_line_and_a_thousand_names_break_nothing(kernel):
         "print('the end')"
     )
     (job,) = nblaunch.jobs()
-    assert "the end" in shown.text
+    assert "the end" in str([m["content"] for m in shown.messages if "display" in m["msg_type"]])
     assert job.logs(rank=0).splitlines() == ["caf\ufffd \ufffd\ufffd", "x" * 20_000_000, "the end"]
     assert job.metrics().shape == (1, 1000)
     assert len(job.summary().series) + job.summary().more_names == 1000
