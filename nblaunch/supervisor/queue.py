@@ -47,9 +47,9 @@ class Claim:
             os.close(turn)
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """What makes the job see its own GPUs and no others."""
+        """What makes the job use its own GPUs or cores, and no others."""
         if self._kind != "GPU":
-            return {}
+            return {"OMP_NUM_THREADS": env.get("OMP_NUM_THREADS", "1")} if self._queues else {}
         names = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if name in env]
         return dict.fromkeys(names or ["CUDA_VISIBLE_DEVICES"], ",".join(self.gpus))
 

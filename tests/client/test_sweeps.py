@@ -1,4 +1,4 @@
-import time
+import os
 
 import pytest
 
@@ -8,11 +8,10 @@ from nblaunch.supervisor.queue import cores
 
 def train():
     cfg = nblaunch.config()
-    began = time.time()
     nblaunch.log(step=0, loss=cfg.lr / cfg.params["width"])
     if (cfg.lr, cfg.params["width"]) == (0.1, 8):
         raise ValueError("diverged")
-    return began, time.time()
+    return os.environ["OMP_NUM_THREADS"]
 
 
 def test_each_point_runs_in_turn_and_a_failed_one_stops_no_other():
@@ -42,6 +41,12 @@ def test_a_bad_grid_starts_nothing(grid, message):
     with pytest.raises(nblaunch.OptionError, match=message):
         nblaunch.sweep(train, grid, params={"width": 1}, nproc=2)
     assert nblaunch.jobs() == []
+
+
+def test_a_point_on_the_cpu_keeps_to_one_thread_a_rank(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (job,) = nblaunch.sweep(train, {"lr": [1]}, params={"width": 1})
+    assert job.result() == "1"
 
 
 def test_a_comparison_shows_the_code_that_differs():
