@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if argv[0] == run.__name__:
-        args = run.parse_args(list(argv[1:]))
+        args = run.parse_args(["--master-port=0", *argv[1:]])  # an older torch's default is 29500
         _run(run.run, args.master_port, args)
     else:
         _accelerate(argv[1:])

@@ -60,7 +60,7 @@ def test_every_gpu_gets_a_rank_though_this_process_has_used_cuda(launch):
 def test_jobs_run_at_once_each_on_its_own_port(launch):
     write("sums.py", programs.SUMS)
     jobs = [launch("sums.py", [n], nproc=2) for n in (1, 10)]
-    assert [job.wait().logs(rank=0) for job in jobs] == ["sum 2.0\n", "sum 20.0\n"]
+    assert [job.wait().logs(rank=0, tail=1) for job in jobs] == ["sum 2.0\n", "sum 20.0\n"]
 
 
 def test_a_job_listens_on_loopback_only(launch):

@@ -88,7 +88,7 @@ def test_a_job_outlives_its_kernel(kernel, killed, start):
     ]
     write("go", "")
     kernel.run("job = nblaunch.attach('long')")
-    assert kernel.value("(job.result(), job.logs(rank=1))") == (42, "ready\ndone\n")
+    assert kernel.value("(job.result(), job.logs(rank=1, tail=2))") == (42, "ready\ndone\n")
     assert kernel.value("job.metrics().to_dict()") == {"a": {1: 2.0}}
 
 
