@@ -5,7 +5,6 @@ import os
 import random
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -89,6 +88,10 @@ def processes_in(folder):
     return living(p for p in found if p.pid != os.getpid())
 
 
+def listening():
+    return {s.laddr.port for s in psutil.net_connections() if s.status == psutil.CONN_LISTEN}
+
+
 def trial(chance, name, folder):
     fault, state, kind = FAULTS[name]
     os.chdir(folder)
@@ -108,7 +111,7 @@ def trial(chance, name, folder):
     job.wait(60)
     assert (job.state, job.failure and job.failure.kind) == (state, kind), job.status()
     until(lambda: not living(processes) and not processes_in(folder), 30)
-    socket.create_server(("127.0.0.1", port)).close()
+    until(lambda: port not in listening(), 30)
 
 
 def main():
