@@ -28,7 +28,7 @@ GROUPS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; default: all")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     print(HEADER)
     for name in args.groups or GROUPS:

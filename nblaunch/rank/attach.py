@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
@@ -24,6 +25,7 @@ from nblaunch.store.files import open_for_append, size_of
 from nblaunch.store.folder import RunFolder
 
 _LONGEST_TRACEBACK = 64_000
+_LAST_COLLECTIVE = 0.1  # seconds
 
 
 def attach() -> None:
@@ -109,6 +111,10 @@ def _report_the_end(pid: int) -> None:
     def exited() -> None:
         if os.getpid() == pid:
             report("exited")
+            if "torch.distributed" in sys.modules:
+                # gloo's threads need the GIL to let go of a last collective's tensors, and abort
+                # the process if they ask for it once Python is shutting down.
+                time.sleep(_LAST_COLLECTIVE)
 
     sys.excepthook = record
     atexit.register(exited)

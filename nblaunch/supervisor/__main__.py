@@ -15,10 +15,11 @@ def main() -> None:
     from dataclasses import replace
 
     from nblaunch.supervisor.order import Order
-    from nblaunch.supervisor.warm import link
 
     order = Order.loads(data)
     if not order.cold_because:
+        from nblaunch.supervisor.warm import link
+
         answer = link.wait_and_offer(order, lock)
         if answer.taken:
             return

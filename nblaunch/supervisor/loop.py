@@ -9,11 +9,8 @@ import time
 import traceback
 
 from nblaunch.errors import Failure, LaunchError
-from nblaunch.supervisor import verdict
 from nblaunch.supervisor.board import Board
 from nblaunch.supervisor.driver import Driver, Ending
-from nblaunch.supervisor.group import Cell
-from nblaunch.supervisor.observer import Observer
 from nblaunch.supervisor.order import Order
 from nblaunch.supervisor.shell import node_for
 
@@ -38,6 +35,8 @@ def driver_for(order: Order, board: Board) -> Driver:
 
         return SlurmDriver(order, board)
     if order.group:
+        from nblaunch.supervisor.group import Cell
+
         return Cell(order, board.update)
     return node_for(order, board.update)
 
@@ -47,7 +46,6 @@ class Supervisor:
         self._order, self._run = order, order.run
         self._board = Board(order.run)
         self._driver = driver_for(order, self._board)
-        self._observer = Observer(order, self._board)
         self._next_heartbeat = 0.0
         self._stopped = ""  # why
         self._failure: Failure | None = None
@@ -55,12 +53,18 @@ class Supervisor:
             signal.signal(number, self._on_signal)
 
     def run(self) -> None:
-        while (ending := self._poll()) is None:
+        ending = self._poll()
+        # Only now, so that the launcher does not wait for the readers to load.
+        from nblaunch.supervisor.observer import Observer
+
+        self._observer = Observer(self._order, self._board)
+        while ending is None:
             began = time.process_time()
             self._beat()
             if self._observer.observe(self._driver.notes, TICK):
                 # However many ranks there are to watch, leave the cores to them.
                 time.sleep(min(1.0, max(TICK, 10 * (time.process_time() - began))))
+            ending = self._poll()
         self._conclude(ending)
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -102,7 +106,7 @@ class Supervisor:
         stopped = ending.stopped or self._stopped
         failure = self._failure or (None if stopped else ending.failure)
         if code and not stopped and not failure:
-            failure = verdict.cause(self._run, self._run.launched_plan() or self._order.plan, code)
+            failure = self._observer.cause(code)
         if failure:
             code = _EXIT_TIME_LIMIT if failure.kind == "time-limit" else code or 1
         elif stopped:

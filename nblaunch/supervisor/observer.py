@@ -7,10 +7,11 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 
+from nblaunch.errors import Failure
 from nblaunch.store.events import Ranks
 from nblaunch.store.files import write_record
 from nblaunch.store.records import Summary
-from nblaunch.supervisor import unread
+from nblaunch.supervisor import unread, verdict
 from nblaunch.supervisor.activity import Activity
 from nblaunch.supervisor.board import Board
 from nblaunch.supervisor.digest import Digest
@@ -59,6 +60,9 @@ class Observer:
             notes=tuple(dict.fromkeys(filter(None, notes))),
             hang=self._activity.hang,
         )
+
+    def cause(self, exit_code: int) -> Failure:
+        return verdict.cause(self._run, self._run.launched_plan() or self._order.plan, exit_code)
 
     def finish(self) -> None:
         with self._harmless():

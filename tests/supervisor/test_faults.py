@@ -164,6 +164,20 @@ def test_what_a_finished_job_left_running_is_ended(launch):
         os.kill(int(job.logs(rank=0)), 0)
 
 
+def test_a_program_that_ends_on_a_collective_does_not_abort():
+    program = """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+        sys.setswitchinterval(1)  # gloo's threads get the GIL only when this one lets go of it
+        dist.all_reduce(torch.ones(300_000), async_op=True)
+        dist.barrier()
+        dist.all_gather([torch.zeros(3), torch.zeros(3)], torch.ones(3))
+        """
+    script = write("ends.py", program)
+    assert {nblaunch.launch(script, nproc=2).wait().state for _ in range(8)} == {"succeeded"}
+
+
 def test_the_time_limit_ends_the_job(launch):
     job = launch(write("waits.py", programs.WAITS), time_limit="1s").wait()
     assert (job.state, job.failure.kind, job.status().exit_code) == ("failed", "time-limit", 124)

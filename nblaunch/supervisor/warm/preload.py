@@ -34,6 +34,8 @@ LIBRARIES = {
         "nblaunch.rank.attach",
         "nblaunch.rank.configuration",
         "nblaunch.rank.metrics",
+        "nblaunch.supervisor.group",
+        "nblaunch.supervisor.observer",
         "nblaunch.shipping.running",
         "nblaunch.shipping.results",
     ),
