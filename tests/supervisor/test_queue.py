@@ -65,6 +65,7 @@ def test_chosen_devices_are_waited_for_unless_shared():
 
 
 def test_a_dead_holder_frees_its_gpus(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setitem(os.environ, "HIP_VISIBLE_DEVICES", "4,5,7")
     first = hold("a", devices="0")
     assert given(first) == ["None", "4"]

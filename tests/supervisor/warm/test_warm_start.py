@@ -25,7 +25,7 @@ print(json.dumps({
     "flags": repr(sys.flags), "main": sorted(vars(__main__)), "file": __file__,
     "env": {k: v for k, v in os.environ.items() if k not in own},
     "threads": [torch.get_num_threads(), torch.get_num_interop_threads()],
-    "pools": sorted((p["prefix"], p["num_threads"]) for p in threadpoolctl.threadpool_info()),
+    "pools": sorted({(p["user_api"], p["num_threads"]) for p in threadpoolctl.threadpool_info()}),
     "signals": [str(signal.getsignal(s)) for s in (2, 1, 13, 15, 17)],
     "leader": os.getsid(0) == os.getpid(), "umask": os.umask(0), "stdin": sys.stdin.read(),
     "tmp": tempfile.gettempdir(), "files": len(os.listdir("/proc/self/fd")),
@@ -84,6 +84,8 @@ def helper():
 )
 def test_a_warm_rank_finds_what_a_cold_one_does(target, options, folder):
     write("lib/looks.py", LOOKS_AROUND)
+    warm(print).wait()
+    link.ensure(os.environ, ["transformers"])  # whether or not an earlier test has used it
     seen = []
     for job in (warm(target, **options), None):
         job = (job or nblaunch.launch(target, cold=True, **options)).wait()
@@ -91,7 +93,8 @@ def test_a_warm_rank_finds_what_a_cold_one_does(target, options, folder):
         assert ending == ["thread", "at exit"]
         assert (folder / "unclosed-0").read_text() == "flushed"
         seen.append(json.loads(facts))
-        seen[-1]["env"].pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it on first use
+        for set_by_an_import in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK"):
+            seen[-1]["env"].pop(set_by_an_import, None)
     assert seen[0] == seen[1]
 
 
