@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nblaunch.planning.machine import VISIBILITY
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import count
@@ -50,7 +51,7 @@ class Claim:
         """What makes the job use its own GPUs or cores, and no others."""
         if self._kind != "GPU":
             return {"OMP_NUM_THREADS": env.get("OMP_NUM_THREADS", "1")} if self._queues else {}
-        names = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if name in env]
+        names = [name for name in VISIBILITY if name in env]
         return dict.fromkeys(names or ["CUDA_VISIBLE_DEVICES"], ",".join(self.gpus))
 
     @property
