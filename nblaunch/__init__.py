@@ -11,6 +11,7 @@ from nblaunch.spec.version import VERSION
 if TYPE_CHECKING:
     from nblaunch.client.accelerate import notebook_launcher
     from nblaunch.client.comparison import compare
+    from nblaunch.client.estimating import estimate
     from nblaunch.client.job import Job
     from nblaunch.client.launching import launch, plan
     from nblaunch.client.listing import attach, jobs
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from nblaunch.rank.configuration import config
     from nblaunch.rank.metrics import log
     from nblaunch.selftest.doctor import doctor
+    from nblaunch.spec.estimate import Estimate
     from nblaunch.spec.plan import Plan
     from nblaunch.views.panel import panel
 
 __version__ = VERSION
 
 __all__ = [
+    "Estimate",
     "Job",
     "JobFailed",
     "LaunchError",
@@ -33,6 +36,7 @@ __all__ = [
     "compare",
     "config",
     "doctor",
+    "estimate",
     "jobs",
     "launch",
     "log",
@@ -44,12 +48,14 @@ __all__ = [
 
 # Imported on first use: a rank needs none of the widgets, and a kernel none of torch.
 _MODULES = {
+    "Estimate": "spec.estimate",
     "Job": "client.job",
     "Plan": "spec.plan",
     "attach": "client.listing",
     "compare": "client.comparison",
     "config": "rank.configuration",
     "doctor": "selftest.doctor",
+    "estimate": "client.estimating",
     "jobs": "client.listing",
     "launch": "client.launching",
     "log": "rank.metrics",
