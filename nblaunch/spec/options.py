@@ -11,6 +11,7 @@ from typing import Any
 from nblaunch.errors import OptionError
 from nblaunch.spec import values as v
 from nblaunch.spec.schedules import SCHEDULES
+from nblaunch.spec.sizes import SIZE
 from nblaunch.spec.values import ValueType, Warmup, choice
 
 WHERE, BATCH, RATE, LAYOUT = "Where", "Batch", "Learning rate", "Parallelism"
@@ -113,6 +114,9 @@ class Options(Training):
     devices: str | tuple[int, ...] | None = _row(
         WHERE, v.DEVICES, "Which of the visible GPUs to use (0,1), or cpu.", "--devices --gpu-ids"
     )
+    device_memory: int | None = _row(
+        WHERE, SIZE, "The memory of one device, such as 80GB. Default: that of the GPU."
+    )
     share_devices: bool = _row(WHERE, v.SWITCH, "Do not queue for GPUs that other jobs hold.")
     engine: str | None = _row(WHERE, ENGINE, "The launcher. Default: torchrun.")
     config_file: str | None = _row(WHERE, v.PATH, "An Accelerate YAML or a DeepSpeed JSON file.")
@@ -146,6 +150,7 @@ class Options(Training):
     wait: bool = _row(JOB, v.SWITCH, "Block until the job ends, and raise if it did not succeed.")
     panel: bool = _row(JOB, v.SWITCH, "Show the panel, and launch from there.")
     dry_run: bool = _row(JOB, v.SWITCH, "Show the plan, and start no rank.")
+    estimate: bool = _row(JOB, v.SWITCH, "Show a rank's estimated memory, and start no job.")
     no_check: bool = _row(JOB, v.SWITCH, "Launch even though the plan has errors.")
     cold: bool = _row(JOB, v.SWITCH, "Start from a new interpreter, not from the forkserver.")
     no_hooks: bool = _row(JOB, v.SWITCH, "Neither apply nor observe anything inside the ranks.")
