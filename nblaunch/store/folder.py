@@ -30,6 +30,9 @@ class RunFolder:
     lock_file = Below("lock")  # the supervisor holds a lock on it for as long as it lives
     reserve = Below("reserve")  # deleted to make room for the last status on a full disk
     code = Below("code")  # the shipped cell or function
+    provenance_file = Below("provenance.json")
+    sources = Below("sources")  # the user's files as they were at the launch
+    estimate_file = Below("estimate.json")  # if the memory was estimated for these settings
     configs = Below("configs")  # changed copies of the user's config files
     log_order = Below("logs/order.jsonl")  # lines of {"stream", "size"}: how the logs interleave
     # Lines of {"launch", "step", "time"}: when the supervisor read a step in printed text.
@@ -71,6 +74,13 @@ class RunFolder:
     def stack(self, rank: int) -> Path:
         return self.path / "stacks" / f"rank-{rank}.txt"
 
+    def timing(self, rank: int) -> Path:
+        return self.path / "timing" / f"rank-{rank}.json"
+
+    def trace(self, serial: int, rank: int) -> Path:
+        """What torch's profiler has recorded for one request."""
+        return self.path / "profiles" / str(serial) / f"rank-{rank}.json"
+
     def copy_of(self, rank: int, path: str) -> Path:
         """Where an event file that a rank writes on another host is copied to."""
         return self.path / "copies" / f"rank-{rank}" / path.lstrip("/")
@@ -108,6 +118,10 @@ class RunFolder:
     def displaying_ranks(self) -> list[int]:
         """The ranks that have displayed something."""
         return self._numbered("outputs", r"rank-(\d+)\.jsonl")
+
+    def timed_ranks(self) -> list[int]:
+        """The ranks whose hooks have seen an optimizer step."""
+        return self._numbered("timing", r"rank-(\d+)\.json")
 
     def hook_files(self) -> list[tuple[HookFile, int, int, int]]:
         """The arguments of `hook_metrics` for each such file that exists."""
