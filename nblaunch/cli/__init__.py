@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from nblaunch.errors import LaunchError
+from nblaunch.system.disk_errors import explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,3 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        if not error.filename:
+            raise
+        print(f"nblaunch: Cannot use {error.filename}: {explain(error)}", file=sys.stderr)
+        return 2

@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 
 from nblaunch import __version__
 from nblaunch.cli.run import as_json, report, run
-from nblaunch.client import following, listing
+from nblaunch.client import cleaning, following, listing
+from nblaunch.client.job import Job
 from nblaunch.errors import LaunchError
 from nblaunch.spec import values
 from nblaunch.spec.problems import count
+from nblaunch.spec.sizes import format_size
+from nblaunch.store import disk
 
 
 def dispatch(argv: Sequence[str]) -> int:
@@ -25,16 +28,26 @@ def _ls(args: argparse.Namespace) -> None:
     """List this folder's jobs."""
     jobs = listing.jobs(args.all)
     for reason in jobs.unreadable:
-        print(f"nblaunch: {reason}", file=sys.stderr)
+        _remark(reason)
     if args.json:
-        print(json.dumps([as_json(job) for job in jobs]))
+        usages = disk.usages(job.run for job in jobs)
+        print(json.dumps([as_json(job) | usages[job.run].to_json() for job in jobs]))
     elif not jobs:
         print("No jobs." if args.all else "No jobs from this folder. --all lists every folder's.")
     else:
-        print(f"{'ID':<23}{'STATE':<11}{'RANKS':<7}{'LAUNCHED':<18}NAME")
-        for job in jobs:
-            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.manifest.created))
-            print(f"{job.id:<23}{job.state:<11}{job.plan.world_size or '':<7}{when:<18}{job.name}")
+        _print_table(jobs)
+        _remark(disk.describe_total([job.run for job in jobs]))
+
+
+def _print_table(jobs: Sequence[Job]) -> None:
+    row = "{:<23}{:<11}{:<7}{:<16}{:>10}{:>10}  {}".format
+    print(row("ID", "STATE", "RANKS", "LAUNCHED", "SIZE", "SHARED", "NAME"))
+    usages = disk.usages(job.run for job in jobs)
+    for job in jobs:
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.manifest.created))
+        usage = usages[job.run]
+        sizes = format_size(usage.size), format_size(usage.shared) if usage.shared else "-"
+        print(row(job.id, job.state, job.plan.world_size or "-", when, *sizes, job.name))
 
 
 def _logs(args: argparse.Namespace) -> None:
@@ -64,11 +77,19 @@ def _export(args: argparse.Namespace) -> None:
     print(listing.attach(args.job).export(args.path))
 
 
-def _clean(args: argparse.Namespace) -> None:
-    """Delete the run folders of jobs that have ended. Output folders stay."""
-    jobs = [listing.attach(name) for name in args.jobs] or listing.jobs(args.all)
-    removed = listing.clean(jobs, args.older_than)
-    print(f"Deleted {count(len(removed), 'run folder')}, and kept {len(jobs) - len(removed)}.")
+def _clean(args: argparse.Namespace) -> int:
+    """Delete ended jobs' run folders, and the data that only they had. Output folders stay."""
+    done = cleaning.clean(args.jobs, args.all, args.older_than)
+    print(f"Deleted {count(done.deleted, 'run folder')}, and kept {done.kept}.")
+    for text in (f"Freed {format_size(done.freed)}.", *done.notes, *done.errors):
+        _remark(text)
+    return 2 if done.errors else 0
+
+
+def _remark(text: str) -> None:
+    """Not on stdout, which scripts read."""
+    sys.stdout.flush()
+    print(f"nblaunch: {text}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("run", help="Launch a script, a module or a command.")
     commands.add_parser("doctor", help="Test this installation with real jobs.")
 
-    def command(action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+    def command(action: Callable[[argparse.Namespace], object]) -> argparse.ArgumentParser:
         name, text = action.__name__.lstrip("_"), action.__doc__
         added = commands.add_parser(name, help=text, description=text)
         added.set_defaults(action=action)

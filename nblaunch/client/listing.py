@@ -1,9 +1,9 @@
-"""Finding jobs again, and deleting old ones."""
+"""Finds jobs again."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import time
 from collections.abc import Iterable
 
 from nblaunch.client.job import Job
@@ -11,6 +11,8 @@ from nblaunch.client.viewer import Viewable
 from nblaunch.errors import LaunchError
 from nblaunch.spec.options import nearest
 from nblaunch.store.folder import RunFolder, all_runs, home
+from nblaunch.system.cwd import current_folder
+from nblaunch.system.disk_errors import explained
 
 
 class JobList(list[Job], Viewable):
@@ -21,11 +23,13 @@ class JobList(list[Job], Viewable):
         self.unreadable: list[str] = []  # why each run folder that is not listed cannot be opened
         self._all: dict[RunFolder, Job] = {}
         opened = {job.run: job for job in known}
-        for run in all_runs():
+        with explained(f"list the jobs in {home()}"):
+            runs = all_runs()
+        for run in runs:
             try:
                 self._all[run] = opened.get(run) or Job(run)
             except LaunchError as error:
-                if run.manifest_file.exists():
+                if os.path.exists(run.manifest_file):
                     self.unreadable.append(str(error))
         here = (job for job in self._all.values() if folder in (None, job.spec.folder))
         super().__init__(sorted(here, key=lambda job: job.manifest.created, reverse=True))
@@ -36,16 +40,19 @@ class JobList(list[Job], Viewable):
 
 def jobs(all: bool = False) -> JobList:
     """The jobs that were launched from this folder, or with `all=True` from any. Newest first."""
-    return JobList(None if all else os.getcwd())
+    return JobList(None if all else current_folder())
 
 
 def attach(name_or_id: str) -> Job:
     """The job with this id, or the newest with this name, this folder's before any other's."""
     wanted = str(name_or_id)
     run = RunFolder(home() / "runs" / wanted)
-    if wanted.replace("-", "").isalnum() and run.path.is_dir():
+    if wanted.replace("-", "").isalnum() and os.path.isdir(run.path):
         return Job(run)
-    known = sorted(jobs(all=True), key=lambda job: job.spec.folder != os.getcwd())
+    known = jobs(all=True)
+    with contextlib.suppress(LaunchError):  # a folder that has been deleted has no jobs of its own
+        here = current_folder()
+        known.sort(key=lambda job: job.spec.folder != here)
     if named := [job for job in known if job.name == wanted]:
         return named[0]
     partly = [job for job in known if job.id.startswith(wanted) or job.id.endswith(wanted)]
@@ -55,12 +62,3 @@ def attach(name_or_id: str) -> Job:
     listing = "nblaunch.jobs(all=True) or `nblaunch ls --all` lists them."
     hint = f"Did you mean {near!r}?" if near else listing
     raise LaunchError(f"No job has the name or id {wanted!r}. {hint}")
-
-
-def clean(candidates: Iterable[Job], older_than: float = 0) -> list[Job]:
-    """Delete the run folders of those that have ended. Output folders stay."""
-    now = time.time()
-    old = [job for job in candidates if job.ended and now - (job.status().ended or 0) >= older_than]
-    for job in old:
-        job.delete()
-    return old

@@ -3,20 +3,28 @@
 A span is the memory of one tensor or array. Spans that overlap in the sender are stored in one
 region of a file, so they overlap in the receiver too. That keeps views, tied weights and
 `torch.from_numpy` shared.
+
+Files with the same bytes are stored once. They keep their own names, and each name is mapped by
+itself, so equal tensors never come to share their memory.
 """
 
 import ctypes
 import json
-import mmap
-import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-LARGE = 1 << 20  # smaller regions are copied when loaded, and written again for each cell
+from nblaunch.system import blobs
+from nblaunch.system.mapping import map_privately
+
+LARGE = 1 << 20  # smaller regions are copied when loaded
 CHUNK = 1 << 24
 _ALIGNMENT = 64
+_TYPE_ALIGNMENT = 16  # the most that a dtype needs
+_MAX_FILES = 2048  # in one folder, since each takes an inode and a mapping
 _TABLE = "buffers.json"
 
 _Fetch = Callable[[], Iterator[memoryview]]  # reads memory that is on a device
@@ -38,6 +46,7 @@ class _MemorySpan:
     owner: object  # keeps the memory alive
     fetch: _Fetch | None = None
     members: list[int] = field(default_factory=list)  # the numbers of a union's spans
+    offset: int = 0  # of a union, in its file
 
     def chunks(self) -> Iterator[memoryview]:
         if self.fetch:
@@ -68,23 +77,23 @@ class BufferWriter:
         return any(span.fetch for span in self._spans)
 
     def write(self, folder: Path, earlier: Iterable[Path] = ()) -> None:
-        """Writes the spans. A large region that an `earlier` folder holds is linked instead."""
         if not self._spans:
             return
-        known = {r: old for old in earlier for r in _read_table(old)[0] if r.size >= LARGE}
-        name = f"buffers-{os.urandom(6).hex()}.bin"
         regions: list[FileRegion] = []
         locations = [(0, 0, 0)] * len(self._spans)
-        with (folder / name).open("wb") as file:
-            for union in self._unions():
-                start = _link(union, known, folder) or (name, _append(union, file))
+        for index, unions in enumerate(_divide_into_files(self._unions())):
+            name = f"buffers-{index}.bin"
+            blobs.write_shared(folder / name, _lay_out(unions), partial(_content, unions))
+            for union in unions:
                 for number in union.members:
                     span = self._spans[number]
                     locations[number] = len(regions), span.address - union.address, span.size
-                regions.append(FileRegion(*start, union.size, len(union.members)))
+                regions.append(FileRegion(name, union.offset, union.size, len(union.members)))
         (folder / _TABLE).write_text(json.dumps([regions, locations]))
+        blobs.share([folder / _TABLE])
 
     def _unions(self) -> list[_MemorySpan]:
+        """In the order of pickling, which unlike that of addresses is the same in every process."""
         unions: list[_MemorySpan] = []
         spans = sorted(enumerate(self._spans), key=lambda s: (bool(s[1].fetch), s[1].address))
         for number, span in spans:
@@ -92,46 +101,51 @@ class BufferWriter:
                 unions.append(_MemorySpan(span.address, span.size, None, span.fetch))
             unions[-1].size = max(unions[-1].size, span.address + span.size - unions[-1].address)
             unions[-1].members.append(number)
-        return unions
+        return sorted(unions, key=lambda union: min(union.members))
 
 
-def _append(union: _MemorySpan, file: BinaryIO) -> int:
-    # Spans keep their alignment relative to one another, whichever of them comes first.
-    shift = union.address if len(union.members) > 1 else 0
-    file.write(bytes((shift - file.tell()) % _ALIGNMENT))
-    offset = file.tell()
-    for chunk in union.chunks():
-        file.write(chunk)
-    return offset
+def _divide_into_files(unions: list[_MemorySpan]) -> list[list[_MemorySpan]]:
+    """Gives each union a file of its own, so that a change to one leaves the others shared.
+
+    Those that are too small or too many for that are grouped by their size. That keeps a model's
+    frozen weights apart from its adapters.
+    """
+    by_size = defaultdict(list)
+    for union in unions:
+        by_size[union.size].append(union)
+    least = blobs.MIN_SIZE
+    while True:
+        files, rest = [], []
+        for size, alike in by_size.items():
+            if size >= least:
+                files += [[union] for union in alike]
+            elif size * len(alike) >= least:
+                files.append(alike)
+            else:
+                rest += alike
+        if len(files) < _MAX_FILES:
+            return [*files, rest] if rest else files
+        least *= 2
 
 
-def _link(
-    union: _MemorySpan, known: dict[FileRegion, Path], folder: Path
-) -> tuple[str, int] | None:
-    """Links an earlier file that has the same bytes, if any. Returns its name and the offset."""
-    for region, old in known.items() if union.size >= LARGE else ():
-        try:
-            if region.size == union.size and _matches(old / region.file, region.offset, union):
-                if not (folder / region.file).exists():
-                    os.link(old / region.file, folder / region.file)
-                del known[region]  # two equal values must not come to share their memory
-                return region.file, region.offset
-        except OSError:  # it was deleted, or this file system has no hard links
-            continue
-    return None
+def _lay_out(unions: list[_MemorySpan]) -> int:
+    """Gives each union its offset in their file, and returns the file's size."""
+    end = 0
+    for union in unions:
+        # Spans keep their alignment relative to one another, whichever of them comes first.
+        shift = union.address % _TYPE_ALIGNMENT if len(union.members) > 1 else 0
+        union.offset = end + (shift - end) % _ALIGNMENT
+        end = union.offset + union.size
+    return end
 
 
-def _matches(path: Path, offset: int, union: _MemorySpan) -> bool:
-    """Whether the file has the same bytes as the memory, from this offset on."""
-    with path.open("rb") as file:
-        file.seek(offset)
-        for chunk in union.chunks():
-            start, step = 0, 4096  # most that differ do so at once
-            while piece := chunk[start : start + step]:
-                if not file.read(len(piece)).startswith(piece):
-                    return False
-                start, step = start + step, LARGE
-    return True
+def _content(unions: list[_MemorySpan]) -> Iterator[memoryview]:
+    end = 0
+    for union in unions:
+        if union.offset > end:
+            yield memoryview(bytes(union.offset - end))
+        yield from union.chunks()
+        end = union.offset + union.size
 
 
 def _read_table(folder: Path) -> tuple[list[FileRegion], Sequence[Sequence[int]]]:
@@ -167,8 +181,7 @@ class BufferReader:
 
     def _file(self, name: str) -> memoryview:
         if name not in self._files:
-            with (self._folder / name).open("rb") as file:
-                self._files[name] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            self._files[name] = map_privately(self._folder / name)
         return self._files[name]
 
 

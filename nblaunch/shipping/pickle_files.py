@@ -1,14 +1,11 @@
-"""Stores one pickler's output as a file for each value, so that cells can share a large file."""
+"""Stores one pickler's output as a file for each value, so that jobs can share a large file."""
 
-import contextlib
-import filecmp
 import io
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-from nblaunch.shipping.buffers import LARGE
+from nblaunch.system import blobs
 
 
 class PickleFiles:
@@ -37,12 +34,10 @@ class PickleFiles:
         self._file.close()
 
 
+def share_pickles(folder: Path) -> None:
+    """Stores the folder's large pickles once, whichever other jobs and ranks have them."""
+    blobs.share(folder.glob("*.pickle"))
+
+
 def link_unchanged(folder: Path, earlier: Iterable[Path]) -> None:
-    """Replaces each large pickle by a link to an earlier folder's, if that has the same bytes."""
-    large = [file for file in folder.glob("*.pickle") if file.stat().st_size >= LARGE]
-    known = [file for old in earlier for file in old.glob("*.pickle")] if large else []
-    for file in large:
-        with contextlib.suppress(OSError):  # it was deleted, or there are no hard links
-            if same := next((old for old in known if filecmp.cmp(old, file, shallow=False)), None):
-                os.link(same, link := file.with_suffix(".link"))
-                link.replace(file)
+    share_pickles(folder)

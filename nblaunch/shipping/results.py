@@ -12,8 +12,10 @@ from typing import Any
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.buffers import LARGE, BufferReader
 from nblaunch.shipping.definitions import LoadContext, main_namespace, received_classes
+from nblaunch.shipping.pickle_files import share_pickles
 from nblaunch.shipping.pickling import NotebookPickler, pickled_size
 from nblaunch.shipping.unsendable import UnsendableError
+from nblaunch.system.blobs import BlobStore
 
 _VALUE, _PROBLEM = "value.pickle", "refusal.txt"
 # It marks a result whose tensors move to the CPU. In any other, a device says where a rank ran.
@@ -31,6 +33,7 @@ def save_result(value: Any, folder: Path, from_kernel: Mapping[str, int]) -> Non
             pickler.send(value)
             pickler.send([name for name, sent in pickler.is_sent.items() if not sent])
         pickler.buffers.write(temporary)
+        share_pickles(temporary)
         if pickler.buffers.has_device_memory:
             (temporary / _FROM_GPU).touch()
     except UnsendableError as error:
@@ -43,6 +46,8 @@ def save_result(value: Any, folder: Path, from_kernel: Mapping[str, int]) -> Non
     if problem:
         for path in list(temporary.iterdir()):
             path.unlink()
+        if store := BlobStore.for_file(temporary / _VALUE):
+            store.free_unused()  # they may be what has filled the disk
         (temporary / _PROBLEM).write_text(problem, encoding="utf-8")
     shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt's
     temporary.rename(folder)

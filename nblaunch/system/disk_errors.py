@@ -1,7 +1,11 @@
 """The cause of an error from the file system that holds NBLAUNCH_HOME, and its fix."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
+
+from nblaunch.errors import LaunchError
 
 _ELSEWHERE = "set NBLAUNCH_HOME to another folder"
 _ENOTSUPP = 524  # Linux's internal code, which some cluster file systems pass on
@@ -27,3 +31,12 @@ def explain(error: OSError) -> str:
     cause = os.strerror(error.errno) if error.errno else str(error)
     fitting = (advice for codes, advice in _ADVICE.items() if error.errno in codes)
     return f"{cause}. {next(fitting, f'Check that file system, or {_ELSEWHERE}')}."
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turns an OSError into a LaunchError. `action` completes the sentence "Cannot ..."."""
+    try:
+        yield
+    except OSError as error:
+        raise LaunchError(f"Cannot {action}: {explain(error)}") from None

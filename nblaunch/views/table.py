@@ -1,5 +1,6 @@
 """The live table of jobs."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from ipywidgets import VBox
@@ -7,6 +8,9 @@ from ipywidgets import VBox
 from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
 from nblaunch.spec.problems import count
+from nblaunch.spec.sizes import format_size
+from nblaunch.store import disk
+from nblaunch.store.folder import RunFolder
 from nblaunch.views.cards import badge, stop_button
 from nblaunch.views.columns import NO_JOBS, JobColumn, job_columns
 from nblaunch.views.markup import Content, Html, button, join, message, table, tag
@@ -16,6 +20,8 @@ from nblaunch.views.text import jobs_text
 from nblaunch.views.view import Action, Query, SlotDrawer, Slots, View
 
 PAGE_SIZE = 20
+_MEASURE_EVERY = 10.0  # seconds
+_SHARED = "Other jobs have this data too. It is stored once, and freed with the last of them."
 
 
 class JobRowsView(View):
@@ -90,6 +96,8 @@ class JobTable(JobRowsView):
     def __init__(self, jobs: JobList) -> None:
         self._jobs = jobs
         self._limit = PAGE_SIZE
+        self._usages: dict[RunFolder, disk.DiskUsage] = {}
+        self._measured: object = None  # the jobs, their states and the time that those are for
         drawer = SlotDrawer(self._draw_rows, 1.0, cpu_share=0.01)
         super().__init__([drawer], {}, {"more": self._show_more})
 
@@ -113,7 +121,21 @@ class JobTable(JobRowsView):
         return {"head": self._rows(live=True), "controls": join(more), "details": join(damaged)}
 
     def _rows(self, live: bool) -> Html:
-        return self._table(job_columns(live), live) if self._snapshots else tag("p.muted", NO_JOBS)
+        if not self._snapshots:
+            return tag("p.muted", NO_JOBS)
+        self._measure()
+        return self._table([*job_columns(live), JobColumn("Size", self._size, True)], live)
+
+    def _measure(self) -> None:
+        states = {snapshot.job.run: snapshot.state for snapshot in self._snapshots}
+        now = states, len(self._jobs), time.monotonic() // _MEASURE_EVERY
+        if now != self._measured:
+            self._usages, self._measured = disk.usages(states), now
+
+    def _size(self, snapshot: JobSnapshot) -> Html:
+        usage = self._usages[snapshot.job.run]
+        shared = tag("div.muted", f"{format_size(usage.shared)} shared", title=_SHARED)
+        return join(format_size(usage.size), usage.shared > 0 and shared)
 
     def _show_more(self, _: None) -> None:
         self._limit += PAGE_SIZE

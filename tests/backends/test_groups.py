@@ -106,7 +106,8 @@ def test_a_large_value_is_sent_again_only_once_it_has_changed(shared):
     import torch
 
     def written(job):
-        return sum(f.stat().st_size for f in job.run.code.iterdir() if f.stat().st_nlink == 1)
+        """A file that no other job has is linked from this folder and the blob store at most."""
+        return sum(f.stat().st_size for f in job.run.code.iterdir() if f.stat().st_nlink < 3)
 
     names = {"data": torch.zeros(1 << 20), "text": [str(n) * 9 for n in range(50_000)]}
     source = "data.add_(1)[-1].item(), text.pop()"

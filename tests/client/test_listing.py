@@ -5,9 +5,7 @@ import shutil
 import pytest
 
 import nblaunch
-from nblaunch.client.listing import clean
-from tests import programs
-from tests.support import until, write
+from tests.support import until
 from tests.views.generated import Generated
 
 
@@ -54,15 +52,6 @@ def test_torn_files_lose_nothing_that_was_whole(job):
     job.run.manifest_file.write_text("{")
     with pytest.raises(nblaunch.LaunchError, match="damaged"):
         nblaunch.attach(job.id)
-
-
-def test_clean_deletes_only_ended_jobs(job):
-    running = nblaunch.launch(write("waits.py", programs.WAITS))
-    assert clean(nblaunch.jobs(), older_than=3600) == []
-    assert clean(nblaunch.jobs()) == [job]
-    assert nblaunch.jobs() == [running]
-    with pytest.raises(nblaunch.LaunchError, match="deleted"):
-        job.result()
 
 
 def test_a_job_is_running_as_soon_as_a_rank_has_started():

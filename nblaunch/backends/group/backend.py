@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nblaunch.backends.base import Backend, Driver
 from nblaunch.backends.group.driver import CellDriver
@@ -23,6 +23,7 @@ from nblaunch.store.group import GroupFolder, QueuedCell
 from nblaunch.store.job import StoredJob
 from nblaunch.store.requests import STOP
 from nblaunch.system import locks
+from nblaunch.system.disk_errors import explained
 
 _SERVE = "from nblaunch.rank.group import serve\n\nserve()\n"
 _LENGTH = ("steps", "epochs", "tokens")
@@ -47,8 +48,7 @@ class GroupBackend(Backend):
         return self.plan(_spec_to_plan(job, _find_group(job.spec)), new_run(), os.environ)
 
     def submit(self, job: JobDefinition) -> RunFolder:
-        # Under a lock, so that two launches neither start one group twice nor take one number.
-        with creating(run := new_run()), locks.acquire(home() / "groups.lock"):
+        with _take_turn(), creating(run := new_run()):
             group = _find_group(job.spec)
             plan = job.checked(_plan(_spec_to_plan(job, group), group, run, os.environ))
             queue = GroupFolder(group.run if group else new_run())
@@ -72,6 +72,13 @@ class GroupBackend(Backend):
                 group_folder=str(queue.run.path),
             )
         return run
+
+
+def _take_turn() -> BinaryIO:
+    """A lock, so that two launches neither start one group twice nor take one number."""
+    with explained(f"use {home()}"):
+        home().mkdir(parents=True, exist_ok=True)
+        return locks.acquire(home() / "groups.lock")
 
 
 def _find_group(spec: Spec) -> StoredJob | None:
