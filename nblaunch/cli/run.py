@@ -6,13 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from nblaunch.client import following
-from nblaunch.client.job import Job, launch_job
+from nblaunch.client.job import Job, carry_out, launch_job
 from nblaunch.client.submission import program_submission
 from nblaunch.errors import OptionError
 from nblaunch.launchers.flags import launcher_arity
 from nblaunch.spec.line import read_line
 from nblaunch.spec.options import CLI, describe, table_for
 from nblaunch.spec.plan import Plan
+from nblaunch.store import disk
+from nblaunch.store.batch_search import BatchSearch
+from nblaunch.system import locks
+from nblaunch.system.files import read_record
+from nblaunch.system.waiting import wait_until
+
+_SUPERVISOR_TIMEOUT = 10.0
 
 USAGE = """usage: nblaunch run [options] TARGET [args]
 
@@ -29,18 +36,24 @@ def run(words: Sequence[str]) -> int:
     if line.options.panel:
         raise OptionError("--panel needs a notebook. Here, --dry-run shows the plan.")
     submission = program_submission(line.rest, line.options)
-    if line.options.dry_run:
-        plan = submission.plan(submission.spec.options)
-        print(json.dumps(plan.to_json()) if line.frontend.json else plan)
-        return 2 if plan.errors else 0
+    if line.options.dry_run or line.options.estimate:
+        outcome = carry_out(submission)
+        print(json.dumps(outcome.to_json()) if line.frontend.json else outcome)
+        return 2 if isinstance(outcome, Plan) and outcome.errors else 0
     job = launch_job(submission, submission.spec.options)
+    if search := read_record(job.run.batch_search_file, BatchSearch):
+        _print(f"{search.summary()}.")
     _print_problems_and_changes(planned := job.plan)
     if not line.frontend.detach:
         _follow(job, quiet=line.frontend.json)
         if job.plan != planned:  # a script's comes with its launcher call
             _print_problems_and_changes(job.plan)
-    if line.frontend.json or line.frontend.detach:
-        print(json.dumps(as_json(job)) if line.frontend.json else job.id)
+    if line.frontend.json:
+        if not line.frontend.detach:  # the size is final once the supervisor has ended
+            wait_until(lambda: not locks.is_held(job.run.lock_file), _SUPERVISOR_TIMEOUT)
+        print(json.dumps(as_json(job) | disk.usages([job.run])[job.run].to_json()))
+    elif line.frontend.detach:
+        print(job.id)
     return 0 if line.frontend.detach else report(job)
 
 

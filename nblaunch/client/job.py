@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -11,7 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from nblaunch.client import reruns, viewer
+from nblaunch.client.batch_search import estimate_for, search_if_auto
+from nblaunch.client.known_estimates import save_for_job
 from nblaunch.client.logs import read_logs
+from nblaunch.client.provenance import provenance
 from nblaunch.client.submission import Submission
 from nblaunch.diagnosis.notices import Notice, find_notices
 from nblaunch.diagnosis.observed import Observed, TrainingReports
@@ -19,6 +23,7 @@ from nblaunch.errors import JobFailed, LaunchError, OptionError
 from nblaunch.shipping.results import load_result
 from nblaunch.spec.options import OPTIONS, Options
 from nblaunch.spec.plan import Change
+from nblaunch.store.batch_search import BatchSearch
 from nblaunch.store.events import Applied, Steerable
 from nblaunch.store.job import StoredJob
 from nblaunch.store.liveness import is_supervised
@@ -26,12 +31,14 @@ from nblaunch.store.outputs import EntryReader, Output, OutputEntry
 from nblaunch.store.records import Status, Summary
 from nblaunch.store.requests import SET, NewValues, received_stacks, request_stacks
 from nblaunch.supervisor.start import adopt
-from nblaunch.system.files import stat_of
+from nblaunch.system.disk_errors import explained
+from nblaunch.system.files import stat_of, write_record
 from nblaunch.system.waiting import wait_until
 
 if TYPE_CHECKING:
     import pandas
 
+    from nblaunch.client.profiling import Profile
     from nblaunch.metrics.exact import ExactMetrics
 
 _STACKS_TIMEOUT = 30.0
@@ -113,19 +120,44 @@ class Job(StoredJob, viewer.Viewable):
         found = find_notices(self.run, options, plan, self.ranks(), has_trained)
         return [replace(notice, message=self.mask(notice.message)) for notice in found]
 
+    def timing(self) -> pandas.DataFrame:
+        """By rank, the median seconds of a `step`, and of its `data` and `optimizer` parts."""
+        from nblaunch.client.timing import timing_table
+
+        return timing_table(self)
+
+    def profile(self, steps: int = 5) -> Profile:
+        """Run torch's profiler on every rank for the next steps, and wait for what it finds."""
+        from nblaunch.client.profiling import profile
+
+        return profile(self, steps)
+
     def stacks(self) -> dict[int, str]:
         """Each living rank's Python stack. The job goes on unharmed."""
         if self.state != "running":
             raise LaunchError(f"Job {self.name} is {self.state}, so no rank has a stack to show.")
-        run, token = self.run, request_stacks(self.run)
+        with explained(f"ask job {self.name} for its stacks, through {self.dir}"):
+            run, token = self.run, request_stacks(self.run)
         wait_until(lambda: self.ended or received_stacks(run, token) is not None, _STACKS_TIMEOUT)
         if (stacks := received_stacks(run, token)) is None:
             raise LaunchError(f"The ranks of {self.name} gave no stacks. The job is {self.state}.")
         return stacks
 
-    def rerun(self, **options: Any) -> Job:
-        """Launch the same code and data again, with some options changed."""
-        return cast(Job, carry_out(reruns.resubmission(self, options)))
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What made the job, as recorded at its launch.
+
+        `files` has each of the user's files with its SHA-256, and `packages` each version. `git`
+        has the `commit` and the `diff` from it, or is None.
+        """
+        return provenance(self)
+
+    def rerun(self, *, exact: bool = False, **options: Any) -> Job:
+        """Launch the same code and data again, with some options changed.
+
+        Scripts, modules and config files are today's, or with `exact` the recorded ones.
+        """
+        return cast(Job, carry_out(reruns.resubmission(self, options, exact)))
 
     def set(self, **values: Any) -> None:
         """Change `lr`, the schedule's peak, in a running job. All ranks change at the same step."""
@@ -146,7 +178,8 @@ class Job(StoredJob, viewer.Viewable):
             )
         if lr < floor:
             raise OptionError(f"lr {lr:g} is below the schedule's floor. Use {floor:g} or more.")
-        SET.write(self.run, NewValues(serial=time.time_ns() // 1000, values={"lr": lr}))
+        with explained(f"send job {self.name} the new rate, through {self.dir}"):
+            SET.write(self.run, NewValues(serial=time.time_ns() // 1000, values={"lr": lr}))
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write a folder whose `run.sh` repeats the job with no notebook."""
@@ -241,17 +274,34 @@ class Job(StoredJob, viewer.Viewable):
         return f"<Job {self.name!r} {self.id} {self.state}>"
 
 
-def launch_job(submission: Submission, options: Options, takes_cores: bool = False) -> Job:
-    return Job(*submission.submit(options, takes_cores))
+def launch_job(
+    submission: Submission,
+    options: Options,
+    takes_cores: bool = False,
+    search: BatchSearch | None = None,
+) -> Job:
+    """For `--batch-size auto` it first blocks for a search, unless it is given one."""
+    if search := search or search_if_auto(submission, options):
+        options = options.updated({"batch_size": search.batch_size})
+    job = Job(*submission.submit(options, takes_cores))
+    with contextlib.suppress(OSError):  # the job has started, and reports a full disk itself
+        if search:
+            write_record(job.run.batch_search_file, search)
+        save_for_job(submission, job)
+    return job
 
 
 def carry_out(submission: Submission, wait: bool = True) -> Any:
-    """The plan, the panel or the job, as the options ask."""
+    """The plan, the panel, the estimate or the job, as the options ask."""
     options = submission.spec.options
+    if options.dry_run and options.estimate:
+        raise OptionError("--estimate runs a part of the program, and --dry-run none. Give one.")
     if options.dry_run:
         outcome: Any = submission.plan(options)
     elif options.panel:
         outcome = viewer.current.panel(submission)
+    elif options.estimate:
+        outcome = estimate_for(submission, options)
     else:
         outcome = launch_job(submission, options)
     if wait and options.wait and isinstance(outcome, Job):

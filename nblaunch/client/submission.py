@@ -1,5 +1,8 @@
 """A submission: a target that can be planned and launched any number of times, with any options."""
 
+from __future__ import annotations
+
+import copy
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -8,11 +11,13 @@ from functools import partial
 from typing import Any
 
 from nblaunch.backends.base import Backend
+from nblaunch.backends.recording import Origin
 from nblaunch.backends.registry import backend_for
 from nblaunch.backends.submitting import JobDefinition, Ship
 from nblaunch.client import targets
 from nblaunch.errors import OptionError
 from nblaunch.launchers.flags import launcher_arity
+from nblaunch.planning.batch_sizes import plan_before_search
 from nblaunch.planning.code import read_cell, read_function
 from nblaunch.planning.fixes import with_working_fixes
 from nblaunch.shipping.packing import pack_cell, pack_function
@@ -23,6 +28,7 @@ from nblaunch.spec.plan import Plan
 from nblaunch.spec.spec import Spec, Target
 from nblaunch.store.folder import RunFolder
 from nblaunch.supervisor.start import start_supervisor
+from nblaunch.system.cwd import current_folder
 from nblaunch.system.nvml import Gpu
 
 
@@ -32,6 +38,7 @@ class Submission:
         self.spec, self.ship = spec, ship
         self.typed_line: TypedLine | None = None  # of a magic
         self.call: tuple[Any, Sequence[Any]] | None = None  # a function, and its arguments
+        self.origin: Origin | None = None  # the job that it repeats
         same = cell_id or (spec.target.entry, spec.target.source, spec.target.args)
         self.lineage = hashlib.sha256(ascii((spec.folder, same)).encode()).hexdigest()[:16]
         self._backend = backend_for(spec)
@@ -54,12 +61,20 @@ class Submission:
         """Ends a script that waits at its launcher call. A later plan would run it again."""
         self._backend.close()
 
+    def unrelated(self) -> Submission:
+        """A copy whose jobs have no lineage, and leave alone a script that waits for a panel."""
+        other = copy.copy(self)
+        other.lineage, other._backend = "", backend_for(self.spec)
+        return other
+
     def submit(self, options: Options, takes_cores: bool = False) -> tuple[RunFolder, Spec]:
-        options = replace(options, panel=False, dry_run=False)
+        options = replace(options, panel=False, dry_run=False, estimate=False)
         job = self._definition(options, takes_cores=takes_cores)
         return self._backend_for(job.spec).submit(job), job.spec
 
     def _preview(self, options: Options) -> Plan:
+        if options.auto_batch_size:
+            return plan_before_search(options, self._preview)
         job = self._definition(options, for_panel=self.spec.options.panel and not options.dry_run)
         return self._backend_for(job.spec).preview(job)
 
@@ -69,6 +84,7 @@ class Submission:
             lineage=self.lineage,
             start_supervisor=start_supervisor,
             ship=self.ship,
+            origin=self.origin,
             **flags,
         )
 
@@ -86,7 +102,7 @@ def submission_of(target: Any, args: Sequence[Any], keywords: Mapping[str, Any])
         raise OptionError(f"args is a list of arguments, not one string. Use args={args.split()}.")
     if callable(target):
         function = replace(targets.function_target(target, args), code=read_function(target, args))
-        spec = Spec(target=function, folder=os.getcwd(), options=options)
+        spec = Spec(target=function, folder=current_folder(), options=options)
         submission = Submission(spec, partial(pack_function, target, tuple(args)))
         submission.call = target, tuple(args)
         return submission
@@ -95,7 +111,7 @@ def submission_of(target: Any, args: Sequence[Any], keywords: Mapping[str, Any])
 
 def program_submission(words: Sequence[str], options: Options, cell_id: str = "") -> Submission:
     target, env = targets.read_target(words, _cwd(options), options)
-    spec = Spec(target=target, folder=os.getcwd(), options=options.updated({"env": env}))
+    spec = Spec(target=target, folder=current_folder(), options=options.updated({"env": env}))
     return Submission(spec, cell_id=cell_id)
 
 
@@ -105,7 +121,7 @@ def shell_submission(
     target = Target(
         form="shell", entry="cell", args=tuple(argv), source=source, first_line=first_line
     )
-    return Submission(Spec(target=target, folder=os.getcwd(), options=options), cell_id=cell_id)
+    return Submission(Spec(target=target, folder=current_folder(), options=options), cell_id=cell_id)
 
 
 def cell_submission(
@@ -123,7 +139,7 @@ def cell_submission(
     check_cell(target.numbered_source)
     target = replace(target, code=read_cell(source, namespace))
     ship = partial(pack_cell, target.numbered_source, namespace, future_flags=future_flags)
-    return Submission(Spec(target=target, folder=os.getcwd(), options=options), ship, cell_id)
+    return Submission(Spec(target=target, folder=current_folder(), options=options), ship, cell_id)
 
 
 def options_of(keywords: Mapping[str, Any], base: Options | None = None) -> Options:
@@ -140,4 +156,4 @@ def options_of(keywords: Mapping[str, Any], base: Options | None = None) -> Opti
 
 
 def _cwd(options: Options) -> str:
-    return os.path.abspath(os.path.expanduser(options.cwd or "."))
+    return os.path.normpath(os.path.join(current_folder(), os.path.expanduser(options.cwd or ".")))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, overload
 
+from nblaunch.client.batch_search import search_if_auto
 from nblaunch.client.comparison import Comparison
 from nblaunch.client.job import Job, launch_job
-from nblaunch.client.reruns import code_of
+from nblaunch.client.reruns import code_of, origin_of
 from nblaunch.client.submission import submission_of
 from nblaunch.errors import OptionError
 from nblaunch.sweeps.grid import grid_options
@@ -59,14 +60,21 @@ def sweep(
     base = submission.spec.options
     if base.panel or base.dry_run:
         raise OptionError("A sweep has no panel or dry run. Use nblaunch.plan() on one point.")
+    if base.estimate or "estimate" in grid:
+        raise OptionError("A sweep has no estimate. Use nblaunch.estimate() on one point.")
     points = grid_options(grid, submission.spec, submission.plan)
     for point in points:  # all of them, before any starts
         if (errors := submission.plan(point).errors) and not point.no_check:
             raise OptionError(f"{point.name}: {errors[0].message}")
     submission.lineage = ""  # its jobs are meant to live side by side
-    for point in points:
-        result.jobs.append(launch_job(submission, point, takes_cores=True))
-        submission.ship = code_of(result.jobs[0])
+    # First, or the trials of one point would queue behind the jobs of the others.
+    searches = [search_if_auto(submission, point) for point in points]
+    for point, search in zip(points, searches, strict=True):
+        result.jobs.append(launch_job(submission, point, takes_cores=True, search=search))
+        if len(result.jobs) == 1:  # the others get the code and the files that this one has
+            submission.ship = code_of(first := result.jobs[0])
+            if not first.manifest.plan.provisional and len({each.cwd for each in points}) == 1:
+                submission.origin = origin_of(first, first.spec, exact=True)
     try:
         return result.wait() if base.wait else result
     except KeyboardInterrupt:

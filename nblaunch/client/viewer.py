@@ -7,7 +7,11 @@ from typing import Any
 
 from nblaunch.client.submission import Submission
 from nblaunch.errors import LaunchError
+from nblaunch.spec.secrets import Masker
+from nblaunch.store.batch_search import BatchSearch
 from nblaunch.system.waiting import wait_until
+
+OnProgress = Callable[[BatchSearch], None]
 
 
 class Viewer:
@@ -22,6 +26,18 @@ class Viewer:
     def waiting(self) -> AbstractContextManager[Callable[[], None]]:
         """For the time of a wait. It gives a function that lets the views answer their users."""
         return nullcontext(lambda: None)
+
+    def searching(self) -> AbstractContextManager[OnProgress]:
+        """For the time of a search for a batch size. It gives a function that shows its state."""
+        shown: set[str] = set()
+
+        def print_new(search: BatchSearch) -> None:
+            for line in search.lines():
+                if line not in shown:
+                    shown.add(line)
+                    print(f"nblaunch: {Masker()(line)}", file=sys.stderr)
+
+        return nullcontext(print_new)
 
     def panel(self, submission: Submission) -> Any:
         raise LaunchError("The panel needs the views. Use nblaunch.launch() or nblaunch.panel().")

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from nblaunch.compat.overlay import Overlay, canonical
 from nblaunch.errors import LaunchError
 from nblaunch.launchers.programs import find_program, program_names
 from nblaunch.planning import machine
 from nblaunch.planning.planner import make_plan, working_folder
+from nblaunch.shipping.references import language_of
 from nblaunch.spec.options import JOB, OPTIONS, Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import Problem, error, warning
@@ -21,7 +23,7 @@ from nblaunch.spec.variables import VISIBILITY
 from nblaunch.store.folder import RunFolder
 
 # What has been applied by the time that the script starts. Its own lines may overrule these.
-_ALREADY_APPLIED = ("env", "cwd", "python", "hosts", "slurm", "sbatch")
+_ALREADY_APPLIED = ("env", "cwd", "python", "hosts", "slurm", "sbatch", "device_memory")
 _JOB_OPTIONS_FOR_A_CALL = ("output_dir", "resume", "max_restarts", "debug_rank", "no_hooks")
 _TRAILING_SPACE = (
     "The launcher call ends with a lone space. If that follows a backslash in the script, remove "
@@ -29,6 +31,7 @@ _TRAILING_SPACE = (
 )
 # `fabric run` gives its ranks these, and Fabric fails if they differ from the launcher's flags.
 _REPEAT_SIZES = {"LT_DEVICES": "nproc", "LT_NUM_NODES": "nnodes"}
+_OWN_PATH = re.compile(rb"\$\{?0\b|BASH_SOURCE")
 _SHEBANG_FLAGS = re.compile(rb"(?:\xef\xbb\xbf)?#!.*sh[ \t]+(-[aeuxlE]+)\s*$")
 
 
@@ -51,7 +54,10 @@ class LauncherCall:
 def script_plan(spec: Spec, environ: Mapping[str, str]) -> Plan:
     """All that is known without running the script."""
     target, cwd, environ = spec.target, working_folder(spec), {**environ, **spec.options.env}
-    start, problems = (_start_program if target.form == "program" else _start_bash)(spec, environ)
+    begin = _start_program if target.form == "program" else _start_bash
+    with (files := Overlay(environ)).for_this_thread():
+        start, problems = begin(spec, environ)
+    problems += _recorded_scripts(target, cwd, files)
     if not os.path.isdir(cwd) and not spec.options.hosts:
         problems.insert(0, error(f"There is no folder {cwd}. Check --cwd.", "cwd"))
     return Plan(
@@ -165,6 +171,23 @@ def _start_bash(spec: Spec, environ: Mapping[str, str]) -> tuple[list[str], list
         return ["bash"], [] if remote else [error(message)]
     flags = _SHEBANG_FLAGS.match(head.partition(b"\n")[0])
     return ["bash", *([flags[1].decode()] if flags else [])], list(_problems(spec, head, environ))
+
+
+def _recorded_scripts(target: Target, cwd: str, files: Overlay) -> Iterator[Problem]:
+    """For an exact rerun. Bash can be given a copy of the first script, and of no other."""
+    script = os.path.join(cwd, target.entry)
+    for name in files.differing():
+        is_first = canonical(os.path.join(cwd, name)) == canonical(script)
+        cause = "reads its own path" if is_first else "is read by another script"
+        if (
+            _OWN_PATH.search(files.recorded(script) or b"")
+            if is_first
+            else language_of(name) == "bash"
+        ):
+            yield error(
+                f"{name} has changed since it was recorded. It {cause}, so a copy cannot run in "
+                "its place. Put back the recorded file: job.export() has it in sources/."
+            )
 
 
 def _head(target: Target, cwd: str) -> bytes:

@@ -1,11 +1,14 @@
 """Turns the hooks on for a job, and connects them to `config()` and to the writer of metrics."""
 
+import os
+
 from nblaunch.integrations import hooks, patching
 from nblaunch.integrations.context import RankContext
 from nblaunch.integrations.pending import VARIABLE
 from nblaunch.integrations.state import HookState
 from nblaunch.rank import configuration, metrics
 from nblaunch.shipping.variables import NO_EDITS, VariableEdits
+from nblaunch.spec import variables
 
 _state: HookState | None = None
 
@@ -17,6 +20,10 @@ def start(context: RankContext) -> None:
     patching.activate(_state if context.hooks else None)
     if context.hooks:
         hooks.install()
+    if os.environ.get(variables.TRIAL):
+        from nblaunch.rank.trial import start_trial
+
+        start_trial(_state)
 
 
 def steps_done() -> int | None:

@@ -21,7 +21,7 @@ def option_texts(options: Options) -> dict[str, str]:
         if name in PAIRS:
             texts |= {f"{name}.{key}": kind.write(item) for key, item in value.items()}
         elif not kind.repeats:
-            texts[name] = kind.write(value)
+            texts[name] = OPTIONS[name].write(value)
     return texts
 
 

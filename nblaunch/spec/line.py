@@ -85,7 +85,7 @@ def option_words(options: Options) -> list[str]:
     words = []
     for name, value in options.chosen().items():
         option = OPTIONS[name]
-        write = option.kind.write
+        write = option.write
         if isinstance(value, dict):
             texts = [f"{key}={write(item)}" for key, item in value.items()]
         else:

@@ -23,6 +23,8 @@ SCHEDULE = choice(*SCHEDULES)
 STRATEGY = choice("ddp", "fsdp", "zero1", "zero2", "zero3", aliases={"fsdp2": "fsdp"})
 PRECISION = choice("fp32", "bf16", "fp16", aliases={"no": "fp32"})
 
+AUTO = "auto"
+
 _ALTERNATIVES = ({"nproc", "num_processes"}, {"steps", "tokens"})  # two ways to say one thing
 # Two of these give the third. Batch size is unset last, since it is what has to fit in memory.
 _UNSET_ORDER = ("grad_accum", "global_batch_size", "batch_size")
@@ -37,6 +39,7 @@ class Option:
     kind: ValueType
     help: str
     flags: tuple[str, ...]  # the first is the one that we write
+    takes_auto: bool = False  # besides the values of its kind
 
     @property
     def flag(self) -> str:
@@ -44,20 +47,26 @@ class Option:
 
     def read(self, value: Any) -> Any:
         """Parses text or a Python value into the option's stored form."""
+        if self.takes_auto and str(value).strip().lower() == AUTO:
+            return AUTO
         try:
             return self.kind.read(value)
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError) as error:
             near = nearest(str(value), self.kind.choices)
             hint = f" Did you mean {near}?" if near else ""
+            hint = f" The cause: {error}." if isinstance(error, v.Malformed) else hint
             given = "that" if self.kind.metavar == "K=V" else repr(value)  # it may be a secret
-            raise OptionError(
-                f"{self.flag} takes {self.kind.expects}, not {given}.{hint}"
-            ) from None
+            expects = f"{self.kind.expects}{', or auto' if self.takes_auto else ''}"
+            raise OptionError(f"{self.flag} takes {expects}, not {given}.{hint}") from None
+
+    def write(self, value: Any) -> str:
+        """The text that `read` reads as this value."""
+        return AUTO if self.takes_auto and value == AUTO else self.kind.write(value)
 
 
-def _row(section: str, kind: ValueType, help: str, flags: str = "") -> Any:
+def _row(section: str, kind: ValueType, help: str, flags: str = "", auto: bool = False) -> Any:
     """Declares a field as a row of the table. Its flag is its name, unless `flags` is given."""
-    metadata = {"option": Option("", section, kind, help, tuple(flags.split()))}
+    metadata = {"option": Option("", section, kind, help, tuple(flags.split()), auto)}
     if kind in (v.VARIABLES, v.PARAMS):
         return field(default_factory=dict, metadata=metadata)
     default = False if kind is v.SWITCH else () if kind.repeats else None
@@ -68,7 +77,12 @@ def _row(section: str, kind: ValueType, help: str, flags: str = "") -> Any:
 class Training:
     """The batch, learning rate and parallelism numbers. None means not set, or not known."""
 
-    batch_size: int | None = _row(BATCH, v.COUNT, "Samples on each device in one forward pass.")
+    batch_size: int | None = _row(
+        BATCH,
+        v.COUNT,
+        "Samples on each device in one forward pass, or auto: the most that fit.",
+        auto=True,
+    )
     grad_accum: int | None = _row(
         BATCH,
         v.COUNT,
@@ -172,6 +186,8 @@ class Options(Training):
 
     # torchrun's or Accelerate's own flags that have no row here, as typed and in order.
     launcher_flags: tuple[str, ...] = ()
+    # `--batch-size auto`. `batch_size` is None until a launch has found the number.
+    auto_batch_size: bool = False
 
     def updated(self, changes: Mapping[str, Any]) -> Options:
         """Returns a copy with these options set. None unsets one; `env` and `params` merge."""
@@ -183,20 +199,23 @@ class Options(Training):
             elif isinstance(value := option.read(value), dict):
                 value = {**getattr(self, option.name), **value}
             read[option.name] = value
+        if "batch_size" in read:
+            read["auto_batch_size"] = is_auto = read["batch_size"] == AUTO
+            read["batch_size"] = None if is_auto else read["batch_size"]
         return replace(self, **read)
 
     def changed(self, changes: Mapping[str, Any]) -> Options:
         """As `updated`, but older options that contradict the changes are unset."""
         options, new = self.updated(changes), _UNSET.updated(changes).chosen().keys()
         stale = [name for pair in _ALTERNATIVES if pair & new for name in pair - new]
-        if all(getattr(options, name) for name in _UNSET_ORDER) and new & {*_UNSET_ORDER, "nproc"}:
+        if options.chosen().keys() >= {*_UNSET_ORDER} and new & {*_UNSET_ORDER, "nproc"}:
             stale += [name for name in _UNSET_ORDER if name not in new][:1]
         return options.updated(dict.fromkeys(stale))
 
     def chosen(self) -> dict[str, Any]:
         """Returns the options that are set, by name, in the table's order."""
-        pairs = ((name, getattr(self, name)) for name in OPTIONS)
-        return {name: value for name, value in pairs if value != getattr(_UNSET, name)}
+        values = vars(self) | ({"batch_size": AUTO} if self.auto_batch_size else {})
+        return {name: values[name] for name in OPTIONS if values[name] != getattr(_UNSET, name)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,7 +225,7 @@ class FrontendOptions:
     variable: str | None = _row(MAGICS, v.TEXT, "Store the job (or plan, or panel) here.", "--as")
     shell: bool = _row(MAGICS, v.SWITCH, "The cell is a bash script.")
     detach: bool = _row(CLI, v.SWITCH, "Print the job's id and return, without following it.")
-    json: bool = _row(CLI, v.SWITCH, "Print one JSON object: the plan, or the job.")
+    json: bool = _row(CLI, v.SWITCH, "Print one JSON object: the plan, the estimate or the job.")
 
 
 def _build_table(record: type[Options] | type[FrontendOptions]) -> dict[str, Option]:

@@ -16,6 +16,7 @@ HOLD = "NBLAUNCH_HOLD"  # the script waits at its launcher call, while this Proc
 NEEDS_LAUNCHER = "NBLAUNCH_NEEDS_LAUNCHER"  # the job has options that only a launcher call takes
 TRAINING_CLI = "NBLAUNCH_TRAINING_CLI"  # below a program that was made to call a launcher: its name
 RELAY = "NBLAUNCH_RELAY"  # where a rank gets its stdout and stderr, if a script redirects them
+TRIAL = "NBLAUNCH_TRIAL"  # the job is a trial of `--batch-size auto`, and ends after a few steps
 CONFIG = "NBLAUNCH_CONFIG"  # the RankConfig, as JSON
 
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # the first that is set selects GPUs

@@ -35,6 +35,7 @@ LABELS = {
     "tokens": "Tokens",
     "nproc": "Ranks per node",
     "nnodes": "Nodes",
+    "device_memory": "Device memory",
     "strategy": "Strategy",
     "precision": "Precision",
     "tp": "Tensor (tp)",
@@ -105,9 +106,8 @@ class OptionControl(Control):
     def _holds_choice(self, form: PanelForm) -> bool:
         """Whether the text already means the chosen value, so that `3e-4` can stay as typed."""
         try:
-            return bool(
-                OPTIONS[self.name].read(self._widget.value) == getattr(form.options, self.name)
-            )
+            typed = OPTIONS[self.name].read(self._widget.value)
+            return bool(typed == form.options.chosen().get(self.name))
         except OptionError:
             return False
 

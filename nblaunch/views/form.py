@@ -22,7 +22,7 @@ from nblaunch.views.panel_checks import panel_problems
 
 MAX_CONSTANTS = 24
 # The options that the controls set, besides `--set`.
-CONTROLLED = (*TRAINING, "nproc", "num_processes", "nnodes", "devices")
+CONTROLLED = (*TRAINING, "nproc", "num_processes", "nnodes", "devices", "device_memory")
 _LENGTHS = ("steps", "epochs", "tokens")
 
 
@@ -31,7 +31,8 @@ class PanelForm:
 
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
-        self.own = replace(submission.spec.options, panel=False, dry_run=False)  # the line's
+        # The options on the line.
+        self.own = replace(submission.spec.options, panel=False, dry_run=False, estimate=False)
         self._invalid: dict[str, Problem] = {}  # by the name of the control
         self._plan_error: Problem | None = None
         self.plan: Plan | None = None
@@ -106,14 +107,14 @@ class PanelForm:
         return control in self._invalid
 
     def is_chosen(self, name: str) -> bool:
-        return getattr(self.options, name) is not None
+        return name in self.options.chosen()
 
     def text(self, name: str) -> str:
         """An option's value as text: the chosen one, or else the plan's, or else the code's own."""
-        value = getattr(self.options if self.is_chosen(name) else self.plan, name, None)
+        value = self.options.chosen().get(name, getattr(self.plan, name, None))
         if value is None and self.plan and not self._is_replaced(name):
             value = self.plan.own.get(name)
-        return "" if value is None else OPTIONS[name].kind.write(value)
+        return "" if value is None else OPTIONS[name].write(value)
 
     def hint(self, name: str) -> tuple[str, bool]:
         """How an option reaches the program, and whether that is in doubt."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from nblaunch.client.job import Job, launch_job
 from nblaunch.client.submission import Submission, submission_of
 from nblaunch.client.viewer import Viewable
 from nblaunch.errors import OptionError
+from nblaunch.spec.estimate import Estimate
 from nblaunch.spec.options import BATCH, LAYOUT, OWN, PARALLEL_SIZES, RATE, Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import Fix, error
@@ -29,7 +31,9 @@ from nblaunch.views.kernel import answer_during_waits
 from nblaunch.views.launch_bar import choices_row, line_row
 from nblaunch.views.live import LiveWidget
 from nblaunch.views.markup import Content, Html, join, message, tag
+from nblaunch.views.memory_pane import MemoryPane
 from nblaunch.views.monitor import Monitor
+from nblaunch.views.panel_estimates import MemoryState, PanelEstimates
 from nblaunch.views.panel_memory import PanelMemory
 from nblaunch.views.static_output import StaticOutput
 from nblaunch.views.view import error_text
@@ -37,6 +41,7 @@ from nblaunch.views.view import error_text
 DOUBLE_CLICK_INTERVAL = 0.5  # seconds
 WITHOUT_WIDGETS = "The panel needs widgets and a kernel. Without widgets, launch with this line:"
 _REOPEN = "Run its cell again: your choices return, and its jobs go on."
+MEMORY = "Memory"
 SECTIONS: dict[str, list[tuple[str, ...]]] = {
     BATCH: [("batch_size", "grad_accum", "global_batch_size", "seq_len")],
     RATE: [("schedule", "lr", "min_lr", "warmup"), ("steps", "epochs", "tokens")],
@@ -75,6 +80,10 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         self._problem_lists: dict[str | None, ProblemList] = {}  # by control; None: the rest
 
         self._figures = {BATCH: self._html(), RATE: LiveWidget(), LAYOUT: self._html()}
+        self._estimates = PanelEstimates(submission, self._show_problems_and_memory)
+        self._estimated, self._pane = MemoryState(), MemoryPane()
+        self._estimate_button = w.Button(description="Estimate", layout=self._layout)
+        self._estimate_button.on_click(self._on_estimate)
         self._notice = self._html()
         self._line = LiveWidget(reopen=_REOPEN, in_panel=True)
         self._line.on_msg(self._on_message)
@@ -92,6 +101,8 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         self.add_class("nbl-view").add_class("nbl-panel")
         self._show_jobs()
         self._refresh()
+        if submission.spec.options.estimate:
+            self._estimate_button.click()
 
     @property
     def job(self) -> Job | None:
@@ -113,28 +124,49 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
             if not form.ready:
                 errors = (problem for problem in form.problems if problem.level == "error")
                 raise OptionError(Masker()("\n".join(problem.message for problem in errors)))
-            job = launch_job(self._submission, replace(form.options, wait=False))
+            options, line, changes = form.options, self.line, _late_changes(shown, form.plan)
+        search = self._estimates.search(options) if options.auto_batch_size else None
+        with self._lock:  # which the search must not hold, or an edit would block the kernel
+            job = launch_job(self._submission, replace(options, wait=False), search=search)
             if self._monitor:
                 self._monitor.close()
-            self._monitor = Monitor(job, preface=tag("div.output", tag("code", self.line)))
+            self._monitor = Monitor(job, preface=tag("div.output", tag("code", line)))
             self._monitor.use_static_output(self._static_output)
             self._notice.value = ""
-            self._line.reply = _late_changes(shown, form.plan)
-            self._launched, self._launched_at = form.options, time.monotonic()
+            self._line.reply = changes
+            self._launched, self._launched_at = options, time.monotonic()
             self._show_jobs()
             self._refresh()
+
+    def estimate(self) -> Estimate:
+        """Does what the Estimate button does, but blocks. It raises LaunchError if it cannot."""
+        return self._estimates.estimate(self._form.options)
 
     def _on_click(self, _: object) -> None:
         with self._lock:
             again = self._launched == self._form.options
             if again and time.monotonic() - self._launched_at <= DOUBLE_CLICK_INTERVAL:
                 return
-            try:
-                self.launch()
-            except Exception as problem:  # raised from a button, it would be seen nowhere
-                if self._form.ready:
+            if self._form.options.auto_batch_size:
+                self._launched_at, self._button.disabled = time.monotonic(), True
+                _in_thread(self._launch_or_show_error)
+            else:
+                self._launch_or_show_error()
+
+    def _launch_or_show_error(self) -> None:
+        try:
+            self.launch()
+        except Exception as problem:  # raised from a button, it would be seen nowhere
+            with self._lock:
+                if self._form.ready and not self._estimated.explains(problem):
                     self._problem_lists[None].show([error(error_text(problem))])
                     answer_during_waits(self)
+
+    def _on_estimate(self, _: object) -> None:
+        if self._estimated.is_busy:
+            self._estimates.cancel()
+        else:
+            _in_thread(self.estimate)
 
     def _on_message(self, _: object, message: dict[str, Any], buffers: object) -> None:
         if message["action"] == "reset":
@@ -178,6 +210,8 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
                 parts.insert(0, self._row([DeviceControl(gpus, layout)], "devices"))
             note = "No GPU is visible here." if title == LAYOUT and not gpus else ""
             yield self._section(title, note, parts, self._figures[title])
+        row = self._row([OptionControl("device_memory", layout)], extra=[self._estimate_button])
+        yield self._section(MEMORY, "", [row], self._pane.widget).add_class("nbl-estimate")
         if params := self._form.params:
             row = self._row([ParamControl(key, value, layout) for key, value in params.items()])
             yield self._section(OWN, "", [row], self._html())
@@ -186,14 +220,16 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         heading = self._html(tag("p", tag("b", title), " ", tag("span.muted", note)))
         return self._box("section", self._box("fields", heading, *rows), figure)
 
-    def _row(self, controls: Sequence[Control], css_class: str = "inputs") -> Any:
+    def _row(
+        self, controls: Sequence[Control], css_class: str = "inputs", extra: Sequence[Any] = ()
+    ) -> Any:
         problems = ProblemList(self._apply_fix, self._layout)
         for control in controls:
             self._controls.append(control)
             self._problem_lists[control.name] = problems
             for widget in control.widgets:
                 widget.observe(lambda _, control=control: self._on_edit(control), "value")
-        return self._box(css_class, *(part for c in controls for part in c.parts), problems)
+        return self._box(css_class, *(part for c in controls for part in c.parts), *extra, problems)
 
     def _box(self, css_class: str, *children: Any) -> Any:
         return w.Box(children, layout=self._layout).add_class(f"nbl-{css_class}")
@@ -217,24 +253,40 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
                 control.set_class("invalid", control.name in invalid)
         finally:
             self._writing = False
-        lists = self._problem_lists
-        for listed in set(lists.values()):
-            listed.show([p for p in problems if lists.get(p.option, lists[None]) is listed])
-        self._button.disabled = not form.ready
         self._memory.save(form.own, form.options)
         with self._line.hold_sync():
             self._line.as_of = time.time()
             self._line.head = line_row(self._submission, form)
             self._line.controls = join(choices_row(self._submission, form, self._choices_status()))
-        answer_during_waits(self)
         if plan:
             self._draw_plan(plan)
         if not self._monitor:
             notice = self._submission.notice
             self._notice.value = notice and message("info", notice)
-            line = tag("div.output", tag("code", form.line))
-            html = tag("p.muted", WITHOUT_WIDGETS), line, plan_card(plan) if plan else ""
-            self._static_output.update(html, repr(self))
+        self._show_problems_and_memory()
+
+    def _show_problems_and_memory(self) -> None:
+        """The estimates' thread calls it too, so it leaves alone what may be being typed."""
+        with self._lock:
+            form, lists = self._form, self._problem_lists
+            plan = None if form.has_invalid_text else form.plan
+            state = self._estimated = self._estimates.state(form.options, plan)
+            problems = [*form.problems, *state.problems]
+            for listed in set(lists.values()):
+                listed.show([p for p in problems if lists.get(p.option, lists[None]) is listed])
+            self._button.disabled = not form.ready or state.is_launching
+            self._estimate_button.description = "Cancel" if state.is_busy else "Estimate"
+            self._estimate_button.disabled = not (plan or state.is_busy)
+            self._pane.show_state(state, self.job)
+            answer_during_waits(self)
+            if not self._monitor:
+                line = tag("div.output", tag("code", form.line))
+                card, (estimate, text) = (
+                    plan_card(form.plan) if form.plan else "",
+                    self._pane.static_content(),
+                )
+                html = tag("p.muted", WITHOUT_WIDGETS), line, card, estimate
+                self._static_output.update(html, f"{self!r}\n{text}".rstrip())
 
     def _choices_status(self) -> str:
         if self._memory.error:
@@ -253,6 +305,14 @@ class Panel(Viewable, w.VBox):  # type: ignore[misc]
         with widget.hold_sync():
             widget.charts = chart_data([chart] if isinstance(chart, Chart) else [])
             widget.head = "" if isinstance(chart, Chart) else tag("p.muted", chart)
+
+
+def _in_thread(work: Callable[[], object]) -> None:
+    def run() -> None:
+        with contextlib.suppress(Exception):  # the panel shows it, and a thread must not print
+            work()
+
+    threading.Thread(target=run, name="nblaunch-panel", daemon=True).start()
 
 
 def _late_changes(shown: Plan | None, launched: Plan | None) -> Html:

@@ -16,7 +16,9 @@ _FEW_RANKS = 8  # any machine can try a layout on so many
 def panel_problems(plan: Plan, options: Options, own: Options) -> Iterator[Problem]:
     """`own` are the options on the cell's line."""
     if not plan.errors:
-        yield from _missing_values(plan, own)
+        missing = _missing_values(plan, own)
+        follows = (*BATCH, *(("steps", "warmup") if options.tokens else ("tokens",)))
+        yield from (p for p in missing if not (options.auto_batch_size and p.option in follows))
     is_local = not (options.hosts or options.slurm or options.sbatch)
     if is_local and plan.nnodes != 1 and options.nnodes and options.node_rank is None:
         yield warning(

@@ -12,7 +12,7 @@ from nblaunch.views.live import LiveWidget, read_assets
 from nblaunch.views.markup import Content, Html, tag, utf8_safe
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-_STYLE = tag("style", Html(" ".join(read_assets("views.css").split())))
+_STYLE = tag("style", Html(" ".join(read_assets("views.css", "memory.css").split())))
 
 
 def bundle(html: Content, text: str, classes: str = "") -> dict[str, str]:

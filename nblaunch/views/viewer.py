@@ -1,7 +1,9 @@
 """Shows jobs, plans and comparisons: as widgets in a kernel, and as plain text elsewhere."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from nblaunch.client import following, viewer
@@ -10,7 +12,10 @@ from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
 from nblaunch.client.submission import Submission
 from nblaunch.compat.ipykernel import deferred_interrupts
+from nblaunch.spec.estimate import Estimate
 from nblaunch.spec.plan import Plan
+from nblaunch.spec.secrets import Masker
+from nblaunch.store.batch_search import BatchSearch
 from nblaunch.system.waiting import wait_until
 from nblaunch.views import kernel
 from nblaunch.views.snapshot import JobSnapshot
@@ -35,6 +40,8 @@ class WidgetViewer(viewer.Viewer):
             table.JobTable(subject).show()
         elif isinstance(subject, Plan):
             static_output.publish(static_output.bundle(details.plan_card(subject), repr(subject)))
+        elif isinstance(subject, Estimate):
+            static_output.publish(_bundle(subject))
         else:
             subject.show()
 
@@ -58,11 +65,49 @@ class WidgetViewer(viewer.Viewer):
     def waiting(self) -> AbstractContextManager[Callable[[], None]]:
         return kernel.waiting()
 
+    def searching(self) -> AbstractContextManager[viewer.OnProgress]:
+        return _search_output() if kernel.current_kernel() else super().searching()
+
     def panel(self, submission: Submission) -> Any:
         from nblaunch.views.panel import Panel
 
         return Panel(submission)
 
 
+@contextmanager
+def _search_output() -> Iterator[viewer.OnProgress]:
+    """An output that is emptied once there is an answer, since the job's view then has it all."""
+    from nblaunch.views.memory import search_progress
+    from nblaunch.views.static_output import bundle, publish
+
+    display_id = f"nbl-search-{os.urandom(6).hex()}"
+    shown: BatchSearch | None = None
+
+    def show(search: BatchSearch) -> None:
+        nonlocal shown
+        text = Masker()("\n".join([*search.lines(), search.activity]))
+        publish(bundle(search_progress(search), text), display_id=display_id, update=bool(shown))
+        shown = search
+
+    try:
+        yield show
+    except BaseException:
+        if shown:
+            show(shown.ended())
+        raise
+    if shown:
+        publish({"text/plain": ""}, display_id=display_id, update=True)
+
+
+def _bundle(estimate: Estimate) -> dict[str, str]:
+    from nblaunch.views.memory import estimate_card
+    from nblaunch.views.static_output import bundle
+
+    return bundle(estimate_card(estimate), Masker()(repr(estimate)))
+
+
 def install_viewer() -> None:
     viewer.current = WidgetViewer()
+    if viewer.in_ipython():
+        formatters = sys.modules["IPython"].get_ipython().display_formatter
+        formatters.mimebundle_formatter.for_type(Estimate, _bundle)

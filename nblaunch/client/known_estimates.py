@@ -1,0 +1,124 @@
+"""Makes estimates that are remembered, and finds or interpolates the one for a plan."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nblaunch.client.estimating import estimate_submission
+from nblaunch.client.provenance import code_digest
+from nblaunch.client.submission import Submission
+from nblaunch.spec.arithmetic import BATCH, without
+from nblaunch.spec.estimate import Estimate
+from nblaunch.spec.options import JOB, OPTIONS, RATE, Options
+from nblaunch.spec.plan import Plan
+from nblaunch.store.estimates import BatchEstimate, SavedEstimates, load_estimates, save_estimates
+from nblaunch.store.job import StoredJob
+from nblaunch.system.files import write_record
+
+_MOST = 32  # estimates for one set of options
+# A step needs the same memory whatever these are.
+_WITHOUT_EFFECT = {
+    *(name for name, option in OPTIONS.items() if option.section in (RATE, JOB)),
+    *("share_devices", "master_addr", "master_port"),
+} - {"seq_len", "no_hooks"}
+
+
+@dataclass(frozen=True)
+class KnownEstimate:
+    estimate: Estimate
+    basis: Literal["measured", "interpolated", "extrapolated"] = "measured"
+    between: tuple[int, int] | None = None  # the batch sizes of the estimates that it follows from
+
+
+def settings_key(submission: Submission, options: Options, *more: object) -> str:
+    """The same for one target on the same GPUs, unless an option that affects memory differs.
+
+    The batch numbers are no part of it, and of the code only the target's own text is.
+    """
+    spec, target = submission.spec, submission.spec.target
+    chosen = without(options.chosen(), {*_WITHOUT_EFFECT, *BATCH})
+    gpus = [(gpu.name, gpu.total_bytes) for gpu in submission.gpus()]
+    same = spec.folder, target.entry, target.source, target.args, options.launcher_flags
+    text = json.dumps([same, chosen, options.auto_batch_size, gpus, more], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def make_estimate(submission: Submission, options: Options, cancel: threading.Event) -> Estimate:
+    code = code_digest(submission)
+    estimate = estimate_submission(submission, options, cancel)
+    remember(submission, options, code, estimate)
+    return estimate
+
+
+def known_or_new(submission: Submission, options: Options, cancel: threading.Event) -> Estimate:
+    known = exact_estimate(known_estimates(submission, options) or (), submission.plan(options))
+    return known or make_estimate(submission, options, cancel)
+
+
+def remember(submission: Submission, options: Options, code: str, estimate: Estimate) -> None:
+    """`code` is the digest from before the estimate began. Estimates of other code are dropped."""
+    key, plan = settings_key(submission, options), submission.plan(options)
+    saved = load_estimates(key)
+    numbers = {name: getattr(plan, name) for name in BATCH}
+    new = BatchEstimate(**numbers, estimate=estimate)
+    kept = [each for each in saved.estimates if saved.code == code and each.numbers != new.numbers]
+    with contextlib.suppress(OSError):  # the caller has its estimate all the same
+        save_estimates(key, SavedEstimates(code=code, estimates=(*kept, new)[-_MOST:]))
+
+
+def known_estimates(
+    submission: Submission, options: Options, digest: Callable[[Submission], str] = code_digest
+) -> Sequence[BatchEstimate] | None:
+    """Those for these options at any batch size. None if the code has changed since."""
+    saved = load_estimates(settings_key(submission, options))
+    return None if saved.estimates and saved.code != digest(submission) else saved.estimates
+
+
+def save_for_job(submission: Submission, job: StoredJob) -> None:
+    """Puts the estimate for the job's settings into its run folder, if there is one."""
+    if estimate := exact_estimate(known_estimates(submission, job.spec.options) or (), job.plan):
+        write_record(job.run.estimate_file, estimate)
+
+
+def exact_estimate(estimates: Sequence[BatchEstimate], plan: Plan) -> Estimate | None:
+    numbers = tuple(getattr(plan, name) for name in BATCH)
+    return next((each.estimate for each in estimates if each.numbers == numbers), None)
+
+
+def estimate_at(estimates: Sequence[BatchEstimate], plan: Plan) -> KnownEstimate | None:
+    """The estimate for this plan, or else the line through the two with the nearest batch sizes.
+
+    Only those count that accumulate if the plan does, as gradients then lie beside activations.
+    """
+    if exact := exact_estimate(estimates, plan):
+        return KnownEstimate(exact)
+    alike = [each for each in estimates if _accumulates(each) == _accumulates(plan)]
+    by_size = {each.batch_size: each.estimate for each in alike if each.batch_size}
+    if not (size := plan.batch_size) or not (size in by_size or len(by_size) > 1):
+        return None
+    below = sorted(other for other in by_size if other <= size)
+    above = sorted(other for other in by_size if other >= size)
+    low, high = (below[-1], above[0]) if below and above else (below[-2:] or above[:2])
+    share = (size - low) / (high - low or 1)
+    first, second = by_size[low], by_size[high]
+    if below and above:
+        parts = {k: round(v + share * (second.parts[k] - v)) for k, v in first.parts.items()}
+    else:  # the peaks may be at different moments, so only their sum has a slope
+        nearest = second if below else first
+        change = round(first.peak_bytes + share * (second.peak_bytes - first.peak_bytes))
+        activations = nearest.parts["activations"] + change - nearest.peak_bytes
+        parts = nearest.parts | {"activations": max(activations, 0)}
+    numbers = {"batch_size": size, "grad_accum": plan.grad_accum}
+    estimate = replace(second, parts=parts, flops_per_step=None, **numbers)  # type: ignore[arg-type]
+    return KnownEstimate(
+        estimate, "interpolated" if below and above else "extrapolated", (low, high)
+    )
+
+
+def _accumulates(numbers: BatchEstimate | Plan) -> bool | None:
+    """None if the program's own accumulation applies, whatever that is."""
+    return None if numbers.grad_accum is None else numbers.grad_accum > 1
