@@ -1,17 +1,66 @@
-"""`estimate()`: the memory that a job would need, found in one process and with no GPU."""
+"""Makes an estimate: starts its process as rank 0 of the plan, and reads what that reports."""
 
+import os
+import signal
+import subprocess
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from nblaunch.backends import environment
+from nblaunch.backends.local.launcher import prepare
 from nblaunch.client.submission import Submission, submission_of
+from nblaunch.compat.versions import ESTIMATE
+from nblaunch.diagnosis.kinds import classify
+from nblaunch.diagnosis.observed import TrainingReports
+from nblaunch.diagnosis.tracebacks import first_user_frame, frames
+from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.errors import LaunchError
-from nblaunch.spec.estimate import Estimate
+from nblaunch.estimation.protocol import Report, Request, report_file
+from nblaunch.launchers.invocations import DEEPSPEED, OLD_TORCHRUN
+from nblaunch.planning.command import Command, typed_command
+from nblaunch.planning.estimate_plan import EstimatePlan, plan_for_estimate
+from nblaunch.spec import variables
+from nblaunch.spec.codec import to_json
+from nblaunch.spec.estimate import Estimate, allowance
+from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.options import Options
+from nblaunch.spec.plan import Plan
+from nblaunch.spec.rank_config import RankConfig
+from nblaunch.spec.secrets import Masker
+from nblaunch.spec.spec import Spec, Target
+from nblaunch.store.events import Raised, RankEvents
+from nblaunch.store.folder import RunFolder
+from nblaunch.system.files import bytes_of, read_record, size_of
+from nblaunch.system.processes import ProcessId, all_processes
+from nblaunch.system.termination import terminate
+from nblaunch.system.waiting import wait_until
+
+_START = "from nblaunch.estimation.main import main; main()"  # `__main__` is the program's
+_LAST_OUTPUT = 2000  # bytes, to show from a program that has exited with no exception
+_NEEDED_GPUS = "The code needs CUDA, so the figures are for GPUs, which this job would not have."
+_VARIABLES = {
+    **dict.fromkeys(variables.VISIBILITY, ""),
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"), "0"),
+    "TORCHELASTIC_RUN_ID": "estimate",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "29500",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTORCH_JIT": "0",
+    "DS_ACCELERATOR": "cpu",  # or DeepSpeed looks for CUDA's compiler at its import
+}
 
 
 class EstimateCancelled(LaunchError):
     """The caller ended an estimate before it had a result."""
+
+
+class _NeedsGpus(LaunchError):
+    """The program has failed on a CPU, at a line that asks for CUDA."""
 
 
 def estimate(target: Any, args: Sequence[Any] = (), **options: Any) -> Estimate:
@@ -29,4 +78,146 @@ def estimate_submission(
     submission: Submission, options: Options, cancel: threading.Event | None = None
 ) -> Estimate:
     """Blocks, in any thread. Setting `cancel` ends the process, and raises EstimateCancelled."""
-    raise LaunchError("The estimate's process is not written yet.")
+    spec, cancel = replace(submission.spec, options=options), cancel or threading.Event()
+    if spec.target.form in ("shell", "program"):
+        raise LaunchError("An estimate needs the launcher's command. Give that, not the script.")
+    try:
+        return _estimate(submission, spec, os.environ, cancel, needs_gpus=False)
+    except _NeedsGpus:
+        found = _estimate(submission, spec, os.environ, cancel, needs_gpus=True)
+        return replace(found, notes=(_NEEDED_GPUS, *found.notes))
+
+
+def _estimate(
+    submission: Submission,
+    spec: Spec,
+    environ: Mapping[str, str],
+    cancel: threading.Event,
+    needs_gpus: bool,
+) -> Estimate:
+    """The run folder is a temporary one, so no list of jobs has it."""
+    with tempfile.TemporaryDirectory(prefix="nblaunch-estimate-") as folder:
+        run = RunFolder(Path(folder, "estimate"))
+        planned = plan_for_estimate(spec, run, environ, needs_gpus)
+        plan = planned.plan
+        command = _command_of(plan, environ)
+        if reason := ESTIMATE.why_unavailable(command.installation.version):
+            raise LaunchError(reason)
+        run.create()
+        prepare(plan)
+        if submission.ship:
+            submission.ship(run.code)
+        words = [command.installation.python, "-c", _START, to_json(_request(command, planned))]
+        env = _environment(plan, run, environ)
+        code = _run(words, env, plan.cwd, run, cancel, spec.options.time_limit)
+        mask = Masker(known_secrets(spec, environ))
+        report = read_record(report_file(run), Report) or _failure(run, code)
+        if report.parts is not None:
+            return _result(report.parts, report, planned, spec.options, run)
+        kind = classify(report.refusal)
+        may_use_gpus = plan.device == "cpu" and spec.options.devices != "cpu" and not needs_gpus
+        if may_use_gpus and kind and kind.name == "no-gpu":
+            raise _NeedsGpus
+        line = report.line and f"\n  at {report.line}"
+        raise LaunchError(mask(f"There is no estimate. {report.refusal}{line}"))
+
+
+def _command_of(plan: Plan, environ: Mapping[str, str]) -> Command:
+    target = Target(form="command", entry=plan.command[0], args=tuple(plan.command[1:]))
+    return typed_command(Spec(target=target, folder=plan.cwd), target.entry, plan.cwd, environ)
+
+
+def _request(command: Command, planned: EstimatePlan) -> Request:
+    engine, plan = command.engine, planned.plan
+    if engine.on("no_python"):
+        raise LaunchError("An estimate can only follow a Python program. Leave out --no-python.")
+    rank_flag = []
+    if command.launcher is OLD_TORCHRUN and not engine.on("use_env"):
+        rank_flag = ["--local-rank=0"]
+    elif command.launcher is DEEPSPEED and not engine.on("no_local_rank"):
+        rank_flag = ["--local_rank=0"]
+    return Request(
+        entry=command.entry,
+        is_module=command.is_module,
+        args=[*rank_flag, *command.arguments.words()],
+        accelerate=plan.command[len(command.head) :] if plan.engine == "accelerate" else None,
+        gpus=(plan.nproc or 1) if plan.device == "cuda" else 0,
+        device_memory=planned.device_memory,
+        parent=ProcessId.of(os.getpid()),
+    )
+
+
+def _environment(plan: Plan, run: RunFolder, environ: Mapping[str, str]) -> dict[str, str]:
+    """That of rank 0, with no GPU, and with the output folder inside the run folder."""
+    config = replace(RankConfig.from_env(plan.env), output_dir=str(run.path / "output"))
+    sizes = {"WORLD_SIZE": str(plan.world_size), "LOCAL_WORLD_SIZE": str(plan.nproc)}
+    own = {variables.RUN: str(run.path), variables.LAUNCH: "0", "PWD": plan.cwd}
+    env = environment.inherited({**environ, **plan.env})
+    return {**env, **config.to_env(), **_VARIABLES, **sizes, **own}
+
+
+def _run(
+    words: list[str],
+    env: Mapping[str, str],
+    cwd: str,
+    run: RunFolder,
+    cancel: threading.Event,
+    time_limit: float | None,
+) -> int:
+    """Returns the exit code. Nothing that the process has started outlives this call."""
+    with run.log("rank-0").open("ab") as log:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        process = subprocess.Popen(words, env=env, cwd=cwd, start_new_session=True, **streams)
+    try:
+        in_time = wait_until(lambda: process.poll() is not None or cancel.is_set(), time_limit)
+    finally:
+        terminate(lambda: [each.id for each in all_processes() if each.pgid == process.pid])
+        process.wait()
+    if cancel.is_set():
+        raise EstimateCancelled("The estimate was cancelled.")
+    if not in_time:
+        raise LaunchError(
+            "There is no estimate. The program has not made two optimizer steps within its time "
+            f"limit of {time_limit:g} s."
+        )
+    return process.returncode
+
+
+def _failure(run: RunFolder, code: int) -> Report:
+    """For a process that has left no report."""
+    if raised := RankEvents(run).refresh().last(Raised).get(0):
+        line = first_user_frame(reversed(frames(raised.traceback)))
+        return Report(refusal=f"The program has raised {raised.message}", line=str(line or ""))
+    log = run.log("rank-0")
+    output = bytes_of(log, offset=max(0, size_of(log) - _LAST_OUTPUT)).decode(errors="replace")
+    end = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
+    return Report(refusal=f"The program has ended {end}.\n{output}".strip())
+
+
+def _result(
+    parts: dict[str, int], report: Report, planned: EstimatePlan, options: Options, run: RunFolder
+) -> Estimate:
+    plan, ranks, stage = planned.plan, RankEvents(run).refresh(), report.zero_stage
+    observed = TrainingReports(run, ranks).observed()
+    if stage is not None:
+        observed = replace(observed, strategy=f"zero{stage}" if stage else "ddp")
+    missed = unapplied(options, [plan], ranks, observed)
+    for name in ("lr", "min_lr", "schedule", "warmup", "steps", "epochs", "tokens"):
+        missed.pop(name, None)  # the memory is the same
+    # A loop with no DataLoader shows no batch size, but it may have taken the one that was asked.
+    taken = None if "batch_size" in missed else options.batch_size
+    world_size = plan.world_size or 1
+    return Estimate(
+        parts=parts,
+        flops_per_step=report.flops_per_step,
+        device=plan.device,
+        device_memory=planned.device_memory,
+        allowance_bytes=allowance(plan.device, world_size, sum(parts.values())),
+        batch_size=observed.batch_size or taken,
+        grad_accum=observed.grad_accum,
+        world_size=world_size,
+        strategy=observed.strategy,
+        precision=observed.precision,
+        by_formula=stage is not None,
+        notes=(*missed.values(), *report.notes),
+    )

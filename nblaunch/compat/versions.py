@@ -60,3 +60,4 @@ TRANSFORMERS_TP = Feature(
     {"transformers": "5.23"},
     "give cfg.wrap() a plan of torch's ColwiseParallel and RowwiseParallel",
 )
+ESTIMATE = Feature("An estimate", {"torch": "2.6"}, "measure the peak in a short job")

@@ -5,9 +5,12 @@ from typing import Any, Literal
 
 from nblaunch.spec.codec import encode
 from nblaunch.spec.problems import count
+from nblaunch.spec.sizes import format_size
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "other")
-_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+# Rules of thumb for a GPU: CUDA's context with its libraries, NCCL, and a share for fragmentation.
+_CONTEXT, _NCCL, _FRAGMENTATION = 768 << 20, 768 << 20, 0.1
+_HOW = "The program has really run as far as its second optimizer step, on fake tensors."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -47,22 +50,22 @@ class Estimate:
 
     def __repr__(self) -> str:
         formula = ", by formula" if self.by_formula else ""
-        rows = [("peak", f"{format_bytes(self.peak_bytes)} of tensors on each rank{formula}")]
-        rows += [(f"  {part}", format_bytes(size)) for part, size in self.parts.items()]
+        rows = [("peak", f"{format_size(self.peak_bytes)} of tensors on each rank{formula}")]
+        rows += [(f"  {part}", format_size(size)) for part, size in self.parts.items()]
         if self.allowance_bytes:
-            rows.append(("allowance", f"{format_bytes(self.allowance_bytes)} that is not tensors"))
+            rows.append(("allowance", f"{format_size(self.allowance_bytes)} that is not tensors"))
         if self.device_memory is None:
             rows.append(("fits", "not known: give device_memory"))
         else:
             answer = "yes" if self.fits else "no"
-            rows.append(("fits", f"{answer}: a device has {format_bytes(self.device_memory)}"))
+            rows.append(("fits", f"{answer}: a device has {format_size(self.device_memory)}"))
         if self.flops_per_step is not None:
             rows.append(("FLOPs", f"{self.flops_per_step:.3g} in one step of one rank"))
-        rows.append(("for", self._settings()))
-        rows += [("note", note) for note in self.notes]
+        rows.append(("for", self.settings()))
+        rows += [("note", note) for note in (*self.notes, _HOW)]
         return "\n".join(f"{label:<14} {text}" for label, text in rows)
 
-    def _settings(self) -> str:
+    def settings(self) -> str:
         settings = (
             count(self.world_size, f"{self.device} rank"),
             self.strategy,
@@ -73,7 +76,8 @@ class Estimate:
         return ", ".join(str(setting) for setting in settings if setting)
 
 
-def format_bytes(size: float) -> str:
-    """In the largest unit that it fills: `35.6 GiB`."""
-    filled = (f"{size / scale:,.1f} {unit}" for unit, scale in _UNITS if size >= scale)
-    return next(filled, f"{size:.0f} B")
+def allowance(device: str, world_size: int, peak_bytes: int) -> int:
+    """The bytes of a device that are not tensors. On a CPU only tensors are budgeted."""
+    if device == "cpu":
+        return 0
+    return _CONTEXT + (_NCCL if world_size > 1 else 0) + round(_FRAGMENTATION * peak_bytes)
