@@ -4,14 +4,15 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from nblaunch.diagnosis import replicas
+from nblaunch.diagnosis import bottlenecks, replicas
+from nblaunch.diagnosis.code_changes import code_notices
+from nblaunch.diagnosis.lost_data import lost_data
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.spec.arithmetic import BATCH
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
 from nblaunch.store.events import Changed, Noticed, RankEvents, Restored
-from nblaunch.store.folder import RunFolder
 
 _COMPARED = {
     "world_size": "world size",
@@ -39,13 +40,13 @@ class Notice:
 
 
 def find_notices(
-    run: RunFolder, options: Options, plan: Plan, ranks: RankEvents, has_trained: bool
+    training: TrainingReports, options: Options, plan: Plan, ranks: RankEvents, has_trained: bool
 ) -> list[Notice]:
     """`has_trained` says that there are metrics, or that the job has succeeded.
 
     By then, or by its first step, a program has taken the options that it is going to take.
     """
-    training = TrainingReports(run, ranks)
+    run = training.run
     calls = {call: own for call in run.launcher_calls() if (own := run.plan_of_call(call))}
     plans, plan = list(calls.values()) or [plan], calls.get(training.launch, plan)
     # In a group, a later cell may read what this one has set.
@@ -57,14 +58,19 @@ def find_notices(
     excused = {*missed, *(("world_size", "global_batch_size") if apart else ())}
     if not missed.keys().isdisjoint(BATCH):  # they follow from each other
         excused.update(BATCH)
+    are_joined = any(observation.world_size > 1 for observation in training.observations)
     messages = {
         "plan-differs": training.observations and _differences(plan, training, excused),
         "ranks-not-synchronised": apart,
         "same-batches": replicas.same_batches(training.processes),
         "not-resumed": options.resume and _has_not_resumed(training) and _NOT_RESUMED,
+        "slow-rank": are_joined and bottlenecks.slow_rank(training.timings),
+        "input-bound": bottlenecks.input_bound(training.timings),
     }
     found = [Notice(kind, str(message)) for kind, message in messages.items() if message]
     found += (Notice("option-not-applied", text, name) for name, text in missed.items())
+    found += (Notice(kind, text) for kind, text in code_notices(run))
+    found += (Notice("data-lost", text) for text in lost_data(run, ranks))
     found += (Notice(event.kind, event.message) for _, event in ranks.every(Noticed))
     return list(dict.fromkeys(found))
 

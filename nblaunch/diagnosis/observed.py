@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from nblaunch.diagnosis.replicas import last_observations, splits_model
@@ -9,6 +10,7 @@ from nblaunch.spec.problems import count
 from nblaunch.store.events import Observation, RankEvents
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.steps import last_step
+from nblaunch.store.timing import RankTiming, read_timings
 
 T = TypeVar("T")
 
@@ -48,6 +50,7 @@ class TrainingReports:
     """The reports of the newest attempt in which a rank has trained."""
 
     def __init__(self, run: RunFolder, ranks: RankEvents) -> None:
+        self.run = run
         self.processes = ranks.latest(having=Observation)
         self.observations = last_observations(self.processes)
         first = self.processes[0] if self.processes else None
@@ -56,11 +59,23 @@ class TrainingReports:
             last_step(run.hook_metrics("steps", self.launch, first.attempt)) if first else None
         )
 
+    @cached_property
+    def timings(self) -> dict[int, RankTiming]:
+        attempts = {(process.launch, process.attempt) for process in self.processes}
+        found = read_timings(self.run).items()
+        return {rank: each for rank, each in found if (each.launch, each.attempt) in attempts}
+
+    @cached_property
+    def dp(self) -> int | None:
+        """How many ranks have different batches."""
+        if splits_model(self.processes):
+            return None
+        return _agreed(each.dp for each in self.observations)
+
     def observed(self) -> Observed:
-        seen = self.observations
+        seen, dp = self.observations, self.dp
         size = _agreed(each.batch_size for each in seen)
         accum = _agreed(each.grad_accum for each in seen)
-        dp = None if splits_model(self.processes) else _agreed(each.dp for each in seen)
         return Observed(
             world_size=_agreed(each.world_size for each in seen),
             batch_size=size,

@@ -16,6 +16,7 @@ _WAITS = (
     (re.compile(r"/torch/nn/parallel/distributed\.py$"), "DDP"),
     (re.compile(r"/torch/autograd/"), "the backward pass"),
 )
+_TIMED_WAIT = "/nblaunch/integrations/speed.py"  # its hook is around the wait for a collective
 _CONNECTS = " in _create_c10d_store\n"
 _NOBODY_SERVES = (
     "No rank has reached the rendezvous address. Under torchrun, only the launcher's own port is "
@@ -46,8 +47,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"Rank{'s' * (len(ranks) > 1)} {', '.join(ranges[:_MAX_RANGES])}{more}"
 
 
-def explain(stacks: Mapping[int, str]) -> str:
-    """A sentence for each location of ranks: those that wait first, then the most common ones."""
+def explain(stacks: Mapping[int, str], may_agree: bool = True) -> str:
+    """A sentence for each location of ranks: those that wait first, then the most common ones.
+
+    Without `may_agree`, the ranks are known to differ even if their stacks do not.
+    """
     located: dict[_StackLocation, list[int]] = {}
     no_stack = []
     for rank in sorted(stacks):
@@ -62,7 +66,7 @@ def explain(stacks: Mapping[int, str]) -> str:
         sentences.append(f"{name_ranks(others)} {'are' if others[1:] else 'is'} elsewhere.")
     if no_stack:
         sentences.append(f"{name_ranks(no_stack)} gave no stack.")
-    elif len(locations) == 1 and len(stacks) > 1:
+    elif len(locations) == 1 and len(stacks) > 1 and may_agree:
         sentences.append("No rank differs.")
     if stacks and all(_CONNECTS in dump for dump in stacks.values()):
         sentences.append(_NOBODY_SERVES)
@@ -81,14 +85,22 @@ def users_stack(dump: str) -> str:
 
 def _format(stack: list[StackFrame]) -> str:
     outermost = first_user_frame(stack)
-    shown = (f for f in stack[stack.index(outermost) if outermost else 0 :] if not is_ours(f))
+    shown = (f for f in stack[stack.index(outermost) if outermost else 0 :] if not _is_hook(f))
     return "\n".join(frame.as_in_traceback() for frame in shown)
+
+
+def _is_hook(frame: StackFrame) -> bool:
+    """Some hooks run below a function that keeps `torch.compile` out of them."""
+    is_guard = frame.path.endswith("/torch/_dynamo/eval_frame.py") and frame.function == "_fn"
+    return is_guard or is_ours(frame)
 
 
 def _location(dump: str) -> _StackLocation | None:
     stack = frames((threads(dump) or [dump])[-1])
     if not stack:
         return None
+    if stack[0].path.endswith(_TIMED_WAIT):
+        stack = list(itertools.dropwhile(_is_hook, stack)) or stack
     line = first_user_frame(stack) or stack[0]
     wait = ""
     for pattern, name in _WAITS:

@@ -1,11 +1,13 @@
 """Installs each library's hooks when the program imports that library, and never before."""
 
+import contextlib
 import functools
 from importlib import import_module
 from types import ModuleType
 
 from nblaunch.compat.stdlib import after_import
-from nblaunch.integrations.patching import report_failure
+from nblaunch.integrations.patching import hook, report_failure
+from nblaunch.integrations.state import HookState
 
 # A library's module, and the module and function of this package that add the hooks to it.
 _HOOKS = {
@@ -29,6 +31,16 @@ def install() -> None:
     """They do nothing until `patching.activate` has been given a state."""
     for library in _HOOKS:
         after_import(library, _install_for)
+
+
+@hook("writing the last figures on speed")
+def finish(state: HookState) -> None:
+    """The program, or a group's cell, has ended."""
+    with contextlib.suppress(RuntimeError):  # a GPU that has failed answers nothing
+        if state.profiler:
+            state.profiler.cancel("the program has ended before those steps")
+        if state.timer:
+            state.timer.write()
 
 
 def _install_for(library: ModuleType) -> None:

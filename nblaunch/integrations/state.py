@@ -15,7 +15,10 @@ from nblaunch.store.events import run_folder
 from nblaunch.store.folder import HookFile
 
 if TYPE_CHECKING:
+    from nblaunch.integrations.profiler import StepProfiler
     from nblaunch.integrations.steps import TrainingSteps
+    from nblaunch.integrations.timer import StepTimer
+    from nblaunch.store.timing import PeakMemory
 
 # Writes a framework's values at a step to a file, without waiting for a GPU.
 Log = Callable[[Path, int | None, Mapping[str, Any]], None]
@@ -33,7 +36,10 @@ class HookState:
         self.context, self._log = context, log
         self.options = PendingOptions(context, read_from_config)
         self._earlier = earlier.close() if earlier else None
-        self._run = run_folder()
+        self.run = run_folder()
+        self.timer: StepTimer | None = None  # from the end of the first step
+        self.profiler: StepProfiler | None = None
+        self.earlier_peak: PeakMemory | None = earlier.peak if earlier else None
         self.kept_accumulations: set[int] = set()  # that `dp_change` has led to
 
     @cached_property
@@ -47,6 +53,11 @@ class HookState:
     def steps_done(self) -> int | None:
         """None until the program has made an optimizer's step."""
         return self.steps.count or None if "steps" in vars(self) else None
+
+    @property
+    def peak(self) -> PeakMemory | None:
+        """Of the process, which may have run earlier cells of a group."""
+        return self.timer.peak if self.timer else self.earlier_peak
 
     def log(
         self, step: int | None, values: Mapping[str, Any], kind: HookFile = "framework"
@@ -64,7 +75,7 @@ class HookState:
 
     def _file(self, kind: HookFile) -> Path | None:
         rank = self.context.rank
-        if self._run is None or (rank and kind in ("steps", "framework")):
+        if self.run is None or (rank and kind in ("steps", "framework")):
             return None
         launch = int(os.environ.get(variables.LAUNCH, 0))
-        return self._run.hook_metrics(kind, launch, self.context.attempt, rank)
+        return self.run.hook_metrics(kind, launch, self.context.attempt, rank)

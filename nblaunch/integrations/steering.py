@@ -1,43 +1,48 @@
-"""Applies `job.set` on every rank at the same step, without making a rank wait for another.
+"""Gives a request to every rank at the same step, without making a rank wait for another.
 
 The ranks check for a request only at agreed steps. The first rank to reach such a step writes a
 decision to the c10d store: the newest request, and the number of steps to the next check. The
 other ranks read that decision when they reach the step, however much later.
 """
 
+import json
 import os
 import time
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
 
 from nblaunch.compat.torch import default_store
 from nblaunch.integrations.context import RankContext, job_name
-from nblaunch.spec.codec import from_json, to_json
+from nblaunch.spec.codec import decode, to_json
 from nblaunch.store.events import Steerable, report, run_folder
 from nblaunch.store.folder import RunFolder
-from nblaunch.store.requests import SET, NewValues
+from nblaunch.store.requests import SET, NewValues, ProfileRequest, RequestFile
 
 _CHECK_INTERVAL = 0.5  # seconds
 _MAX_STRIDE = 128  # steps between checks; bounds the delay when quick steps turn slow
 
-_NO_REQUEST = NewValues(serial=0, values={})
+R = TypeVar("R", NewValues, ProfileRequest)
+
 _opened: Counter[str] = Counter()
 
 
-class Steering:
-    """Receives `job.set` requests for one scheduler, or for the hook on every optimizer."""
+class Steering(Generic[R]):
+    """Receives one kind of request, for one scheduler or for a hook on every optimizer."""
 
-    def __init__(self, run: RunFolder, store: Any, context: RankContext) -> None:
+    def __init__(
+        self, file: RequestFile[R], run: RunFolder, store: Any, context: RankContext
+    ) -> None:
+        self._file: RequestFile[R] = file
         self._run, self._store, self._context = run, store, context
         self._serial = 0
         self._step = 0
         self._next_check = self._stride = 1
         self._last_check_time = time.monotonic()
 
-    def step(self) -> NewValues | None:
+    def step(self) -> R | None:
         """Count a step. Returns the request that applies from this step on, if there is one."""
         self._step += 1
         if self._step != self._next_check:
@@ -48,12 +53,12 @@ class Steering:
             return None
         self._next_check += self._stride
         self._last_check_time = time.monotonic()
-        if request.serial <= self._serial:
+        if request is None or request.serial <= self._serial:
             return None
         self._serial = request.serial
         return request
 
-    def _agree(self) -> tuple[int, NewValues]:
+    def _agree(self) -> tuple[int, R | None]:
         """Propose a stride and a request for this step. Returns the first rank's proposal."""
         key, store = str(self._step), self._store
         step_time = max(time.monotonic() - self._last_check_time, 1e-9) / self._stride
@@ -62,22 +67,26 @@ class Steering:
         if store.add(f"{key}/readers", 1) == self._context.world_size:
             store.delete_key(key)
             store.delete_key(f"{key}/readers")
-        return from_json(tuple[int, NewValues], decision)
+        stride, request = json.loads(decision)
+        return stride, self._decoded(request)
 
-    def _newest_request(self) -> NewValues:
+    def _newest_request(self) -> R | None:
         """Only node 0 is sure to see the run folder, so rank 0 forwards its request."""
         if (run := run_folder()) and run != self._run:  # a later cell of a group
             self._run = run
             report(Steerable())
-        own = SET.read(self._run) or _NO_REQUEST
+        own = self._file.read(self._run)
         if self._context.rank == 0:
             self._store.set("request", to_json(own))
             return own
-        forwarded = self._store.compare_set("request", "", to_json(_NO_REQUEST))
-        return max(own, from_json(NewValues, forwarded), key=lambda request: request.serial)
+        forwarded = self._decoded(json.loads(self._store.compare_set("request", "", to_json(None))))
+        return forwarded if forwarded and (not own or forwarded.serial > own.serial) else own
+
+    def _decoded(self, request: Any) -> R | None:
+        return None if request is None else decode(self._file.kind, request)
 
 
-def open_steering(context: RankContext) -> Steering | None:
+def open_steering(context: RankContext) -> Steering[NewValues] | None:
     """For a scheduler. None outside a job, or if the ranks share no store."""
     run = run_folder()
     if run is None or (store := _shared_store(context)) is None:
@@ -85,16 +94,17 @@ def open_steering(context: RankContext) -> Steering | None:
     prefix = _prefix(context)
     _opened[prefix] += 1
     report(Steerable())
-    return Steering(run, dist.PrefixStore(f"{prefix}/{_opened[prefix]}", store), context)
+    return Steering(SET, run, dist.PrefixStore(f"{prefix}/{_opened[prefix]}", store), context)
 
 
-def open_hook_steering(context: RankContext) -> Steering | None:
+def open_hook_steering(context: RankContext, file: RequestFile[R]) -> Steering[R] | None:
     """For the optimizer's hook. Ranks that have no process group need not agree on a step."""
     if (run := run_folder()) is None:
         return None
     if not dist.is_initialized():
-        return Steering(run, dist.HashStore(), replace(context, rank=0, world_size=1))
-    return Steering(run, dist.PrefixStore(f"{_prefix(context)}/hook", default_store()), context)
+        return Steering(file, run, dist.HashStore(), replace(context, rank=0, world_size=1))
+    store = dist.PrefixStore(f"{_prefix(context)}/hook/{file.name}", default_store())
+    return Steering(file, run, store, context)
 
 
 def _prefix(context: RankContext) -> str:

@@ -1,6 +1,5 @@
 """Counts a rank's training steps, and does at each one what the hooks have to do."""
 
-import contextlib
 import math
 import os
 import time
@@ -16,9 +15,11 @@ from nblaunch.integrations.pending import PendingOptions
 from nblaunch.integrations.rates import Rates
 from nblaunch.integrations.steering import Steering, open_hook_steering
 from nblaunch.integrations.zero_rate import ZeroRateCheck
-from nblaunch.store.events import Changed, Observation, Steerable, report
+from nblaunch.store.events import Changed, Observation, Steerable, report, run_folder
+from nblaunch.store.losses import record_loss
+from nblaunch.store.requests import SET, NewValues
 from nblaunch.store.steps import Step
-from nblaunch.system.files import open_for_append
+from nblaunch.system.files import open_for_append, write_all
 
 
 class TrainingSteps:
@@ -45,7 +46,7 @@ class TrainingSteps:
         self._counts_from_start = self._is_count_known = True
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # in the latest step
         self._has_begun = self._is_steerable = False
-        self._steering: Steering | None = None
+        self._steering: Steering[NewValues] | None = None
         self._length: int | None = None
         self._rate: float | None = None  # the highest in the latest step
         self._highest: float | None = None
@@ -90,7 +91,7 @@ class TrainingSteps:
         self.rates.decide(self._find_length)
         schedulers = [scheduler for facts in optimizers.values() for scheduler in facts.schedulers]
         if not any(hasattr(scheduler, "takes_new_lr") for scheduler in schedulers):
-            self._steering = open_hook_steering(self._context)
+            self._steering = open_hook_steering(self._context, SET)
 
     def before_step(self, optimizer: Any, may_begin: bool) -> None:
         self.prepare()
@@ -176,10 +177,12 @@ class TrainingSteps:
             self._length,
             self._counts_from_start,
         )
-        with contextlib.suppress(OSError):  # the supervisor reports a full disk
+        try:
             if self._descriptor is None:
                 self._descriptor = open_for_append(self._file)
-            os.write(self._descriptor, step.line())
+            write_all(self._descriptor, step.line())
+        except OSError as error:
+            record_loss(run_folder(), "metrics", error.errno)
 
 
 def _steps_in_state(optimizer: Any) -> int:

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from nblaunch.compat import torch as compat
 from nblaunch.compat.accelerate import is_moving_optimizer
 from nblaunch.compat.stdlib import callers
+from nblaunch.integrations import speed
 from nblaunch.integrations.batches import shuffles
 from nblaunch.integrations.patching import after, before, hook
 from nblaunch.integrations.peaks import rate_of
@@ -33,6 +34,7 @@ class _Stepping:
 
     outermost: FrameType | None = None  # of torch's wrapper around that call
     in_engine = False  # DeepSpeed steps its optimizer once for each parameter group
+    engine_steps = False  # the engine's call is the last of an accumulation
 
 
 def install_for_torch(_: ModuleType) -> None:
@@ -48,6 +50,7 @@ def install_for_torch(_: ModuleType) -> None:
     after(compat.loader_iterator(), "__next__", _add_batch)
     before(torch.autograd, "backward", _before_backward)
     after(torch.nn.parallel.DistributedDataParallel, "__init__", _add_wrapper("ddp"))
+    speed.install()
 
 
 def install_for_fsdp(module: ModuleType) -> None:
@@ -71,15 +74,19 @@ def _add_wrapper(kind: str) -> Any:
 @hook(_STEPS)
 def _enter_engine(state: HookState, engine: Any, *_: Any, **__: Any) -> None:
     _Stepping.in_engine = True
-    if engine.is_gradient_accumulation_boundary():
+    _Stepping.engine_steps = engine.is_gradient_accumulation_boundary()
+    if _Stepping.engine_steps:
         if not state.steps.framework_length:  # or else the framework's callback counts
             state.steps.count_from(engine.global_steps)
         state.steps.end_step()
         state.steps.prepare()  # while the optimizer still shows all its groups
+        speed.begin_optimizer()
 
 
-def _leave_engine(*_: Any) -> None:
-    _Stepping.in_engine = False
+def _leave_engine(engine: Any, _: None) -> None:
+    if _Stepping.engine_steps:
+        speed.end_optimizer(engine.device, ends_step=True)
+    _Stepping.in_engine = _Stepping.engine_steps = False
 
 
 def _wrapper_frame() -> FrameType | None:
@@ -90,11 +97,15 @@ def _wrapper_frame() -> FrameType | None:
 def _before_step(optimizer: Any, *_: Any) -> None:
     if _begin(optimizer):
         _observe_before(optimizer)
+        if not _Stepping.in_engine:
+            speed.begin_optimizer()
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
     if _Stepping.outermost is not None and _Stepping.outermost is _wrapper_frame():
         _Stepping.outermost = None
+        if not _Stepping.in_engine:
+            _time(optimizer)
         _end(optimizer)
         _observe_after(optimizer)
 
@@ -116,6 +127,13 @@ def _begin(state: HookState, optimizer: Any) -> bool:
 @hook(_STEPS)
 def _end(state: HookState, optimizer: Any) -> None:
     state.steps.after_step(optimizer)
+
+
+@hook(_STEPS)
+def _time(state: HookState, optimizer: Any) -> None:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if (first := next(parameters, None)) is not None:
+        speed.end_optimizer(first.device, ends_step=state.steps.begins_step)
 
 
 @hook(_OBSERVING)

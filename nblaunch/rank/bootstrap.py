@@ -16,9 +16,12 @@ from nblaunch.compat.torch import allow_cpu_index, prefix_store_keys
 from nblaunch.errors import LaunchError
 from nblaunch.integrations import tqdm
 from nblaunch.integrations.context import RankContext
+from nblaunch.integrations.hooks import finish as finish_hooks
 from nblaunch.rank import display, hooks, metrics
+from nblaunch.rank.flight_recorder import follow_stacks
 from nblaunch.rank.nested import watch_for_nested_ranks
 from nblaunch.rank.output import redirect_output
+from nblaunch.rank.sources import follow_record
 from nblaunch.shipping import definitions
 from nblaunch.spec import variables
 from nblaunch.store import events
@@ -45,16 +48,20 @@ def attach() -> None:
     redirect_output(run)
     faulthandler.enable(2)
     # A C handler answers even inside a collective, and nothing else in training uses SIGURG.
-    faulthandler.register(signal.SIGURG, open_for_append(run.stack(rank)), all_threads=True)
+    stack_file = open_for_append(run.stack(rank))
+    faulthandler.register(signal.SIGURG, stack_file, all_threads=True)
 
     context = RankContext.current()
     report_start(run, context)
     _install_exit_hooks(os.getpid())
+    follow_record(run, context)
     hooks.start(context)
     sys.addaudithook(_report_event_files)
     tqdm.install()
     definitions.rank_display = display.install(_current_step)
     watch_for_nested_ranks()
+    if context.hooks and context.world_size > 1:
+        after_import("torch", lambda torch: follow_stacks(stack_file, torch))
     if context.attempt:
         _prepare_restart(run, context.attempt)
     if context.device == "cpu" and context.world_size > 1:
@@ -99,6 +106,7 @@ def _install_exit_hooks(pid: int) -> None:
 
     def on_exit() -> None:
         if os.getpid() == pid:
+            finish_hooks()
             report(events.Exited())
             if "torch.distributed" in sys.modules:
                 # gloo's threads need the GIL to release a last collective's tensors, and abort

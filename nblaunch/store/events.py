@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 from nblaunch.spec import variables
 from nblaunch.spec.codec import decode, encode, saved_as
 from nblaunch.store.folder import RunFolder
+from nblaunch.store.losses import record_loss
 from nblaunch.system.files import Tail, append_line
 from nblaunch.system.processes import ProcessId
 
@@ -146,6 +147,15 @@ class Changed(Event):
 
 
 @dataclass(frozen=True)
+class Profiled(Event):
+    """The answer to a request for a profile: the size of the rank's trace, or why it has none."""
+
+    serial: int
+    size: int = 0
+    error: str = ""
+
+
+@dataclass(frozen=True)
 class Saved(Event):
     step: int  # of a checkpoint that is now complete
 
@@ -158,6 +168,16 @@ class Restored(Event):
 @dataclass(frozen=True)
 class Note(Event):
     text: str  # for the view to show
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialEnded(Event):
+    """In a trial of `--batch-size auto`: the memory that the rank has needed."""
+
+    steps: int
+    peak_bytes: int  # of tensors
+    other_bytes: int = 0  # of a GPU's memory that torch's allocator does not have
+    device_memory: int | None = None  # of a GPU
 
 
 @dataclass(frozen=True)
@@ -206,9 +226,11 @@ _EVENTS: dict[str, type[Event]] = {
     "weights": WeightSample,
     "steerable": Steerable,
     "changed": Changed,
+    "profiled": Profiled,
     "saved": Saved,
     "restored": Restored,
     "note": Note,
+    "trial-ended": TrialEnded,
     "idle": Idle,
     "position": Position,
 }
@@ -280,5 +302,7 @@ def own_rank() -> int:
 
 def report(event: Event) -> None:
     if run := run_folder():
-        with contextlib.suppress(OSError):  # the supervisor reports a full disk
+        try:
             append_line(run.events(own_rank()), {"event": _NAMES[type(event)], **encode(event)})
+        except OSError as error:
+            record_loss(run, "events", error.errno)

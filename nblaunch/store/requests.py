@@ -48,8 +48,21 @@ class NewValues:
     values: dict[str, float]
 
 
+@dataclass(frozen=True)
+class ProfileRequest:
+    """What `job.profile` asks of the ranks of one attempt."""
+
+    serial: int
+    steps: int
+    launch: int
+    attempt: int
+
+
+STEP_MARK = "nblaunch: end of a step"  # in a trace, before and after each step that was asked for
+
 STOP = RequestFile("stop", str)  # the reason, which may be empty
 SET = RequestFile("set", NewValues)
+PROFILE = RequestFile("profile", ProfileRequest)
 STACKS = RequestFile("stacks", str)  # a token that sorts by time
 
 

@@ -17,8 +17,13 @@ class StepTime:
     step: float
     data: float | None = None  # waiting for the DataLoader
     optimizer: float | None = None
-    waiting: float = 0.0  # for other ranks, as far as the hooks see it, and not in the parts above
+    communication: float = 0.0  # waiting in collectives, as far as the hooks see it
     preempted: float = 0.0  # ready to run while other processes had the CPU, in any part
+
+    @property
+    def work(self) -> float:
+        """The time that the rank would need if it waited neither for others nor for a CPU."""
+        return self.step - self.communication - self.preempted
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class RankTiming:
     median: StepTime | None = None
     mean: StepTime | None = None
     halves: tuple[StepTime, ...] = ()  # the means of the earlier steps, and of the later ones
+    work_deviation: float = 0.0  # the standard deviation of a step's `work`
     samples: float | None = None  # in a mean step
     tokens: float | None = None
     memory: PeakMemory | None = None

@@ -67,7 +67,9 @@ def message(level: str, *text: Content) -> Html:
     return notice(level, tag("p", *text))
 
 
-def table(header: Iterable[str], rows: Iterable[Iterable[Content]], numbers: Iterable[int]) -> Html:
+def table(
+    header: Iterable[Content], rows: Iterable[Iterable[Content]], numbers: Iterable[int]
+) -> Html:
     """A table whose columns at the indexes in `numbers` are aligned to the right."""
     right = set(numbers)
 

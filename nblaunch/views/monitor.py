@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from nblaunch.client.job import Job
+from nblaunch.client.profiling import profile
+from nblaunch.diagnosis.collectives import PREFIX, collective_in
 from nblaunch.diagnosis.stacks import users_stack
 from nblaunch.spec.options import OPTIONS
 from nblaunch.spec.problems import count
 from nblaunch.store.events import Changed, RankEvents, RankProcess, Restored, Saved, Steerable
-from nblaunch.views import cards, details, units
+from nblaunch.system.waiting import wait_until
+from nblaunch.views import cards, details, speed, units
 from nblaunch.views.chart_board import ChartBoard, ChartedJob
 from nblaunch.views.charts import chart_images
 from nblaunch.views.log_pane import LogPane
 from nblaunch.views.logs import picker
 from nblaunch.views.markup import Content, Html, button, fold, join, message, notice, tag
+from nblaunch.views.memory import job_memory
 from nblaunch.views.outputs import OutputPane
 from nblaunch.views.snapshot import JobSnapshot
 from nblaunch.views.text import job_text
@@ -43,6 +48,7 @@ class Monitor(View):
             "stop": self._stop,
             "end_leftovers": self._end_leftovers,
             "stacks": self._show_stacks,
+            "profile": self._show_profile,
             "set_lr": self._set_lr,
             "rerun": self._rerun,
         }
@@ -107,12 +113,19 @@ class Monitor(View):
         snapshot = self._snapshot
         self._earlier = [job for job in self._earlier if not job.ended]
         stacks = snapshot.state == "running" and button("Stacks", "stacks")
+        can_profile = snapshot.state == "running" and bool(snapshot.training.timings)
         failure = snapshot.status.failure
         resume = _can_resume(snapshot) and button("Resume", "rerun", {"resume": True}, "primary")
         failure_buttons = join(cards.retry_button(failure), resume)
         leftovers = snapshot.state == "lost" and button("End leftover ranks", "end_leftovers")
         stop = snapshot.alive and cards.stop_button(snapshot)
-        buttons = join(stacks, stop, leftovers, not failure and resume)
+        buttons = join(
+            can_profile and button("Profile", "profile"),
+            stacks,
+            stop,
+            leftovers,
+            not failure and resume,
+        )
         return {
             "head": cards.head(snapshot, buttons),
             "notices": join(cards.notices(snapshot, failure_buttons), self._related_jobs()),
@@ -132,7 +145,12 @@ class Monitor(View):
         processes = self._processes = ranks.latest()
         locations = ("id", self.job.id), ("run folder", str(self.job.dir))
         plan = fold("Plan", details.plan_details(snapshot.plan, *locations))
-        self._details = join(details.attempts(snapshot, ranks), plan)
+        self._details = join(
+            speed.timing_details(snapshot),
+            job_memory(self.job.run),
+            details.attempts(snapshot, ranks),
+            plan,
+        )
         steerable = snapshot.alive and any(process.last(Steerable) for process in processes)
         slots: Slots = {
             "controls": join(self._board.more_button(), steerable and _lr_form(snapshot, ranks)),
@@ -159,23 +177,30 @@ class Monitor(View):
                 job.request_stop()
 
     def _show_stacks(self, _: None) -> Content:
-        stacks = {
-            rank: self.job.mask(users_stack(dump)) for rank, dump in self.job.stacks().items()
-        }
+        dumps = self.job.stacks().items()
+        stacks = {rank: self.job.mask(_stack_text(dump)) for rank, dump in dumps}
         return dismissible("info", cards.stacks(stacks))
+
+    def _show_profile(self, _: None) -> Content:
+        return dismissible("info", speed.profile_card(profile(self.job, wait=wait_until)))
 
     def _set_lr(self, text: str) -> Content:
         lr = OPTIONS["lr"].read(text)
         self.job.set(lr=lr)
         return dismissible("info", tag("p", f"The peak learning rate changes to {lr:g}."))
 
-    def _rerun(self, options: dict[str, object]) -> None:
+    def _rerun(self, options: dict[str, Any]) -> None:
         job = self.job.rerun(**options)
         with self._lock:
             self._switch_to(job)
 
     def _choose_logs(self, choice: str) -> None:
         self._pane = LogPane(self.job, choice, self._processes)
+
+
+def _stack_text(dump: str) -> str:
+    collective = collective_in(dump)
+    return users_stack(dump) + (collective and f"\n{PREFIX}{collective}")
 
 
 def _lr_form(snapshot: JobSnapshot, ranks: RankEvents) -> Html:

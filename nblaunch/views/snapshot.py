@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from nblaunch.client.job import Job
-from nblaunch.diagnosis.observed import Observed
+from nblaunch.diagnosis.observed import Observed, TrainingReports
+from nblaunch.diagnosis.speed import Throughput, throughput
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import count
+from nblaunch.store.disk import disk_warnings
 from nblaunch.store.records import ENDED, Series
+from nblaunch.store.timing import PeakMemory, highest_memory
 from nblaunch.views import units
 
 MAX_NAME_LENGTH = 80
@@ -29,8 +32,20 @@ class JobSnapshot:
         self.total_steps = self.summary.total or self.plan.steps
 
     @cached_property
+    def training(self) -> TrainingReports:
+        return TrainingReports(self.job.run, self.job.ranks())
+
+    @cached_property
     def observed(self) -> Observed:
-        return self.job.observed
+        return self.training.observed()
+
+    @cached_property
+    def throughput(self) -> Throughput:
+        return throughput(self.training)
+
+    @property
+    def peak_memory(self) -> PeakMemory | None:
+        return highest_memory(self.training.timings.values())
 
     @property
     def shows_launcher_log(self) -> bool:
@@ -69,16 +84,28 @@ class JobSnapshot:
             if value := self.last_value(metric):
                 yield metric, value
         pause = self._pause()
-        rate = None if pause or (status.hang and self.alive) else summary.rate
+        is_stepping = not (pause or (status.hang and self.alive))
+        rate = summary.rate if is_stepping else None
         if pause and clock:
             yield "last step", f"{units.duration(pause)} ago"
         if rate:
             speed, unit = (rate, "steps/s") if rate >= 1 else (1 / rate, "s/step")
-            yield "speed", f"{units.number(float(f'{speed:.3g}'))} {unit}"
+            yield "speed", f"{rounded(speed)} {unit}"
+        if is_stepping:
+            yield from self._throughput_figures()
+        if peak := self.peak_memory:
+            yield "peak memory", units.size(peak.bytes)
         if status.started and (end := status.ended or (clock and self.alive and time.time())):
             yield "elapsed", units.duration(end - status.started)
         if rate and self.alive and (left := (self.total_steps or 0) - (summary.step or 0)) > 0:
             yield "ETA", units.duration(left / rate)
+
+    def _throughput_figures(self) -> Iterator[tuple[str, str]]:
+        tokens, samples = self.throughput.tokens, self.throughput.samples
+        if rate := tokens or samples:
+            yield "throughput", f"{rounded(rate)} {'tokens' if tokens else 'samples'}/s"
+        if utilisation := self.throughput.utilisation:
+            yield "FLOP utilisation", f"{utilisation:.1%}"
 
     def _pause(self) -> float:
         """The time since a running job's last step, if that is far too long for its speed."""
@@ -110,15 +137,21 @@ class JobSnapshot:
                 name, step = self.safe_name(series.name), series.first_bad_step
                 yield "error", f"{name} became NaN or infinite at step {step:,}.{now}"
                 break
-        for notice in self.job.notices:
+        for notice in self.job.notices_in(self.training):
             level = "error" if notice.kind in _LOUD else "warning"
             yield level, self.safe_text(notice.message)
         if status.hang and self.alive:
             yield "warning", self.safe_text(status.hang)
         if status.detail and not status.failure:
             yield "error" if self.state == "lost" else "info", self.safe_text(status.detail)
+        yield from (("warning", self.safe_text(text)) for text in disk_warnings(self.job.run))
         yield from (("warning", self.safe_text(problem.message)) for problem in self.plan.problems)
         yield from (("info", self.safe_text(note)) for note in status.notes)
+
+
+def rounded(speed: float) -> str:
+    """To three digits, since it changes all the time."""
+    return units.number(float(f"{speed:.3g}"))
 
 
 def placement(plan: Plan) -> str:

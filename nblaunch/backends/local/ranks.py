@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Sequence
 
+from nblaunch.diagnosis.collectives import awaits_answer
 from nblaunch.diagnosis.exits import stopped_pids
 from nblaunch.store.events import Leaving, Raised, RankEvents, RankProcess
 from nblaunch.store.folder import RunFolder
@@ -63,7 +64,7 @@ class LocalRanks:
         texts = dict.fromkeys(dumps, b"")
         deadline = time.monotonic() + _STACKS_TIMEOUT
         growing = True
-        while (growing or not all(texts.values())) and time.monotonic() < deadline:
+        while (growing or any(map(_is_incomplete, texts.values()))) and time.monotonic() < deadline:
             time.sleep(0.05)
             more = {rank: dump.read() for rank, dump in dumps.items()}
             texts = {rank: texts[rank] + data for rank, data in more.items()}
@@ -86,6 +87,10 @@ class LocalRanks:
 
     def _ranks(self) -> list[RankProcess]:
         return [rank for rank in self._events.latest() if rank.node == self._node]
+
+
+def _is_incomplete(dump: bytes) -> bool:
+    return not dump or awaits_answer(dump.decode(errors="replace"))
 
 
 def _session(rank: RankProcess) -> int | None:

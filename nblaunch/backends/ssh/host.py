@@ -16,7 +16,8 @@ from nblaunch.backends.ssh.mirror import MirrorWriter
 from nblaunch.errors import Failure
 from nblaunch.launchers import ssh
 from nblaunch.store.records import NodeReport
-from nblaunch.store.requests import SET, STACKS, STOP, RequestFile
+from nblaunch.store.requests import PROFILE, SET, STACKS, STOP, RequestFile
+from nblaunch.system import blobs
 from nblaunch.system.channel import Call
 from nblaunch.system.files import read_record
 from nblaunch.system.log import log_failure, logger
@@ -26,7 +27,7 @@ T = TypeVar("T")
 _CALL_TIMEOUT, _EXCHANGE_TIMEOUT = 300.0, 15.0  # a call may import torch
 _EXCHANGE_EVERY, _RECONNECT_EVERY = 0.2, 1.0
 _UPLOAD_BYTES = 1 << 22
-_FORWARDED = [RequestFile(request.name, str) for request in (STACKS, SET)]  # as plain text
+_FORWARDED = [RequestFile(request.name, str) for request in (STACKS, SET, PROFILE)]  # as text
 
 
 class HostError(Exception):
@@ -88,6 +89,8 @@ class Host:
                 if not self.ended and self._exchange(stop=stopping.is_set()):
                     continue
                 if self.ended:
+                    with log_failure("store the results once"):
+                        blobs.share(self._mirror.results())
                     self.output_folder = self.call(protocol.CleanUp())
                     return
                 time.sleep(_EXCHANGE_EVERY)

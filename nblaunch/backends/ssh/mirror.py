@@ -12,8 +12,9 @@ from nblaunch.store.folder import RunFolder
 from nblaunch.system.files import bytes_of, size_of, write_text
 
 _FILE_BYTES, _REPLY_BYTES = 1 << 20, 1 << 23  # at most, in one reply
-_REPLACED = ("launches", "nodes")  # the subfolders whose files are replaced; the others' grow
-_SUBFOLDERS = ("copies", "events", "logs", "metrics", "outputs", "results", *_REPLACED)
+# The subfolders whose files are replaced. Those of the others grow.
+_REPLACED = ("launches", "nodes", "timing")
+_SUBFOLDERS = ("copies", "events", "logs", "metrics", "outputs", "profiles", "results", *_REPLACED)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class MirrorReader:
 
     def _growing(self, ended: bool) -> list[tuple[str, Path, int]]:
         """Measured last to first, so that no output arrives before the event that explains it."""
-        subfolders = ("metrics", "logs", "outputs", *(("results",) if ended else ()))
+        subfolders = ("metrics", "logs", "outputs", "profiles", *(("results",) if ended else ()))
         output, events = list(self._files(*subfolders)), list(self._files("events"))
         copies = {
             str(self._run.copy_of(rank.rank, opened.path).relative_to(self._run.path)): opened.path
@@ -70,18 +71,22 @@ class MirrorWriter:
         self._run = run
         self.marks: dict[str, int] = {}
 
+    def results(self) -> list[Path]:
+        """The files of the host's results. They are complete once its ranks have ended."""
+        return [self._run.path / name for name in self.marks if name.startswith("results/")]
+
     def apply(self, updates: list[FileUpdate]) -> None:
         for update in updates:
             subfolder, *rest = update.name.split("/")
             if subfolder not in _SUBFOLDERS or ".." in rest:
                 raise LaunchError(f"It sent {update.name}, which is no file of a job.")
             path = self._run.path / update.name
+            (self._run.path / subfolder).mkdir(exist_ok=True)  # fails if the job is deleted
             if subfolder in _REPLACED:
                 write_text(path, os.fsdecode(update.data))
             else:
-                if len(rest) > 1 or subfolder == "outputs":
-                    (self._run.path / subfolder).mkdir(exist_ok=True)  # fails if the job is deleted
-                    path.parent.mkdir(parents=True, exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("ab") as file:
-                    file.write(update.data)
+                    start = update.mark - len(update.data)  # a full disk may have taken a part
+                    file.write(update.data[max(0, file.tell() - start) :])
             self.marks[update.name] = update.mark
