@@ -11,7 +11,7 @@ itself, so equal tensors never come to share their memory.
 import ctypes
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -76,7 +76,7 @@ class BufferWriter:
     def has_device_memory(self) -> bool:
         return any(span.fetch for span in self._spans)
 
-    def write(self, folder: Path, earlier: Iterable[Path] = ()) -> None:
+    def write(self, folder: Path) -> None:
         if not self._spans:
             return
         regions: list[FileRegion] = []

@@ -1,7 +1,6 @@
 """Stores one pickler's output as a file for each value, so that jobs can share a large file."""
 
 import io
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,7 +36,3 @@ class PickleFiles:
 def share_pickles(folder: Path) -> None:
     """Stores the folder's large pickles once, whichever other jobs and ranks have them."""
     blobs.share(folder.glob("*.pickle"))
-
-
-def link_unchanged(folder: Path, earlier: Iterable[Path]) -> None:
-    share_pickles(folder)

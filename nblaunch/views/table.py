@@ -134,7 +134,7 @@ class JobTable(JobRowsView):
 
     def _size(self, snapshot: JobSnapshot) -> Html:
         usage = self._usages[snapshot.job.run]
-        shared = tag("div.muted", f"{format_size(usage.shared)} shared", title=_SHARED)
+        shared = tag("div.muted", f" {format_size(usage.shared)} shared", title=_SHARED)
         return join(format_size(usage.size), usage.shared > 0 and shared)
 
     def _show_more(self, _: None) -> None:
