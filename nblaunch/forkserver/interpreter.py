@@ -12,8 +12,7 @@ from types import ModuleType, TracebackType
 
 from nblaunch.compat.stdlib import reset_original_dir, run_module_as_main
 from nblaunch.forkserver.preload import LOADED
-from nblaunch.rank import bootstrap, configuration, metrics  # noqa: F401  (ranks need them)
-from nblaunch.shipping import running  # noqa: F401
+from nblaunch.rank import bootstrap, configuration, metrics, shipped  # noqa: F401  (for ranks)
 
 _FORKSERVER_MAIN = sys.modules["__main__"]  # its frames are still on the stack
 
@@ -72,6 +71,7 @@ def _run_script(path: str, main: ModuleType) -> None:
     if not os.path.isfile(path):  # a folder or a zip file with a __main__.py
         runpy.run_path(path, run_name="__main__")
         return
+    sys.audit("cpython.run_file", path)
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import re
 import sys
 import time
 from array import array
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,6 +19,7 @@ from nblaunch.backends.payload import JobPayload
 from nblaunch.compat import stdlib, torchrun
 from nblaunch.compat.private import Unsupported
 from nblaunch.forkserver import user_code
+from nblaunch.forkserver.import_searches import ImportSearches
 from nblaunch.system.files import stat_of
 from nblaunch.system.waiting import wait_until
 
@@ -85,6 +85,7 @@ class PreloadState:
     files: str = ""  # those of the loaded modules, each followed by a NUL
     modified: array[int] = field(default_factory=lambda: array("q"))
     packages: set[str] = field(default_factory=set)
+    searches: ImportSearches = field(default_factory=ImportSearches)
     descriptors: set[int] = field(default_factory=set)  # those that the libraries keep open
     thread_pools: Any = None
     most_threads: int = 1
@@ -106,7 +107,7 @@ def load(names: Collection[str]) -> None:
     descriptors, environ = open_descriptors(), dict(os.environ)
     LOADED.libraries.update(wanted)
     try:
-        with stdlib.recording_variables(LOADED.variables_read):
+        with stdlib.recording_variables(LOADED.variables_read), LOADED.searches.recording():
             for module in (module for name in wanted for module in LIBRARIES[name]):
                 if find_spec(module):  # each version has its own parts
                     import_module(module)
@@ -159,11 +160,10 @@ def why_unfit(payload: JobPayload, code: str) -> str:
         as_it_is = name in env and re.search(rf"""{name}['"]\W+{re.escape(env[name])}['"]""", code)
         if (_read_at_import(name) or name == "OMP_NUM_THREADS") and not as_it_is:
             return f"the program sets {name}, which is read at import"
-    for folder in user_code.search_path(payload):
-        for name in _modules_in(str(folder)):
-            if name in LOADED.packages and not _same_package(name, str(folder)):
-                return f"{folder / name} has the name of a module that the forkserver has loaded"
-    return ""
+    folders = user_code.search_path(payload)
+    return next(
+        (why for f in folders for why in LOADED.searches.differences(f, LOADED.packages)), ""
+    )
 
 
 def open_descriptors() -> set[int]:
@@ -191,20 +191,6 @@ def _changed_package() -> str:
     files = zip(LOADED.files.split("\0"), LOADED.modified, strict=False)
     changed = next((path for path, then in files if stat_of(path).st_mtime_ns != then), None)
     return f"{changed} has changed since the forkserver started" if changed else ""
-
-
-def _modules_in(folder: str) -> Iterator[str]:
-    with contextlib.suppress(OSError):
-        for entry in os.scandir(folder):
-            name, _, suffix = entry.name.partition(".")
-            package = not suffix and name in LOADED.packages
-            if suffix == "py" or (package and os.path.exists(f"{entry.path}/__init__.py")):
-                yield name
-
-
-def _same_package(name: str, folder: str) -> bool:
-    origin = vars(sys.modules[name]).get("__file__") if name in sys.modules else None
-    return origin in (f"{folder}/{name}.py", f"{folder}/{name}/__init__.py")
 
 
 def _why_unsafe_to_fork() -> str:

@@ -7,11 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from nblaunch.integrations.context import RankContext
+from nblaunch.integrations.hooks import finish as finish_hooks
 from nblaunch.rank import configuration, hooks, metrics
 from nblaunch.rank.bootstrap import report_start
 from nblaunch.rank.interrupts import CellInterrupter
 from nblaunch.rank.output import redirect_output
-from nblaunch.shipping.running import clear_main, run_shipped
+from nblaunch.rank.shipped import run_code
+from nblaunch.rank.sources import switch_record
+from nblaunch.shipping.running import clear_main
 from nblaunch.spec import variables
 from nblaunch.store.events import Idle, Note, Outcome, report, run_folder
 from nblaunch.store.folder import RunFolder
@@ -47,10 +50,12 @@ def _run_cell(run: RunFolder, group_run: RunFolder, argv: list[str], held: set[s
     _switch_run_folder(run)
     context = RankContext.current()
     report_start(run, context)
+    switch_record(run, context)
     hooks.start(context)
     interrupter = CellInterrupter(run, context.world_size)
-    succeeded = run_shipped(run.code, argv, run.result(context.rank), held, hooks.variable_edits())
+    succeeded = run_code(run.code, argv, held)
     metrics.reset()  # it writes the values that were waiting for a GPU
+    finish_hooks()
     sys.stdout.flush()
     outcome: Outcome = "succeeded" if succeeded else "failed"
     interrupter.finish("interrupted" if interrupter.interrupted else outcome)

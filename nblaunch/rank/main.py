@@ -6,15 +6,12 @@ def main() -> None:
     import sys
     from pathlib import Path
 
-    from nblaunch.rank.hooks import variable_edits
-    from nblaunch.shipping.running import clear_main, run_shipped
-    from nblaunch.store.events import own_rank, run_folder
+    from nblaunch.rank.shipped import run_code
+    from nblaunch.shipping.running import clear_main
 
     code, *argv = sys.argv[1:]
-    run = run_folder()
-    result = run.result(own_rank()) if run else None
     clear_main()
-    if not run_shipped(Path(code).absolute(), argv, result, edits=variable_edits()):
+    if not run_code(Path(code).absolute(), argv):
         sys.exit(1)
 
 

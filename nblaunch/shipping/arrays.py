@@ -3,7 +3,8 @@
 A tensor is left to torch's own pickling, all but its storage. So each kind of tensor arrives as
 `torch.load` would give it. A `torch.device` goes where the tensors that were on it go.
 
-Pickles call `_retyped`, `_storage`, `_array` and `_device`: keep their names and parameters.
+Pickles call `_retyped`, `_storage`, `_array`, `_device`, `_objects`, `_fill_objects` and
+`_fill_subclass`: keep their names and parameters.
 """
 
 import mmap
@@ -41,6 +42,51 @@ def reduce_array(array: Any, buffers: BufferWriter) -> Any:
     return _array, (span, array.shape, array.dtype, before, array.strides, array.flags.writeable)
 
 
+class ObjectArrays:
+    """Reduces the arrays of objects for one pickler, so that views of one array stay views.
+
+    Each sends only its own items. They go to their places in a new array of the owner's size.
+    """
+
+    def __init__(self) -> None:
+        self._owners: dict[int, _Owner] = {}
+
+    def reduce(self, array: Any) -> Any:
+        owner = array
+        while getattr(owner, "base", None) is not None:
+            owner = owner.base
+        if not (array.size and isinstance(owner, type(array)) and owner.dtype == array.dtype):
+            return NotImplemented
+        shared = self._owners.setdefault(id(owner), _Owner(owner))
+        layout = shared, array.shape, array.ctypes.data - owner.ctypes.data, array.strides
+        state = array.ravel().tolist(), array.flags.writeable
+        return _objects, layout, state, None, None, _fill_objects
+
+
+class _Owner:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> Any:
+        return sys.modules["numpy"].empty, (self._array.size, object)
+
+
+def is_array_subclass(kind: type) -> bool:
+    """Whether NumPy's own pickle would copy such an array's memory, and drop its attributes."""
+    numpy = sys.modules.get("numpy")
+    if not (numpy and issubclass(kind, numpy.ndarray)) or kind is numpy.ndarray:
+        return False
+    methods = ("__reduce__", "__reduce_ex__", "__setstate__")
+    is_masked = kind is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
+    return is_masked or all(getattr(kind, m) is getattr(numpy.ndarray, m) for m in methods)
+
+
+def reduce_subclass(array: Any) -> Any:
+    plain = sys.modules["numpy"].ndarray
+    state = (getattr(array, "__dict__", {}),)
+    return plain.view, (plain.view(array, plain), type(array)), state, None, None, _fill_subclass
+
+
 def reduce_memmap(array: Any, buffers: BufferWriter) -> Any:
     """The receiver maps a read-only file again, since the file may be larger than memory."""
     is_entire_file = isinstance(array.base, mmap.mmap)
@@ -58,7 +104,6 @@ REDUCERS = {
     "torch.device": reduce_device,
     "torch.storage.TypedStorage": reduce_typed_storage,
     "torch.storage.UntypedStorage": reduce_storage,
-    "numpy.ndarray": reduce_array,
     "numpy.memmap": reduce_memmap,
 }
 
@@ -127,6 +172,28 @@ def _array(span: int, shape: Any, dtype: Any, offset: int, strides: Any, writeab
 
     memory, copy = load_context.get().span(span)
     array: Any = numpy.ndarray(shape, dtype, memory, offset, strides)
-    array = array.copy("K") if copy else array
+    if copy and array.flags.forc:
+        array = array.copy("K")
+    elif copy:  # its strides decide whether `reshape` and `ravel` give views
+        array = numpy.ndarray(shape, dtype, bytearray(memory), offset, strides)
     array.flags.writeable = writeable
     return array
+
+
+def _objects(owner: Any, shape: Any, offset: int, strides: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, object, owner, offset, strides)
+
+
+def _fill_objects(array: Any, state: tuple[list[Any], bool]) -> None:
+    import numpy
+
+    items, writeable = state
+    array[...] = numpy.fromiter(items, object, len(items)).reshape(array.shape)
+    array.flags.writeable = writeable
+
+
+def _fill_subclass(array: Any, state: tuple[dict[str, Any]]) -> None:
+    if state[0]:
+        vars(array).update(state[0])

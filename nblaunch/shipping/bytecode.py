@@ -45,13 +45,14 @@ def names_used(codes: Iterable[CodeType], operations: frozenset[int]) -> list[st
 
 def names_quoted(code: CodeType) -> list[str]:
     """Returns the names in strings, in code that looks names up by string, as `eval("x")` does."""
-    return [
-        name
-        for part in nested(code)
-        if not BY_STRING.isdisjoint(part.co_names)
-        and ("query" in part.co_names or BY_STRING.intersection(names_used([part], READS)))
-        for name in identifiers(part.co_consts)
-    ]
+    names = []
+    for part in (part for part in nested(code) if not BY_STRING.isdisjoint(part.co_names)):
+        texts = [text for text in part.co_consts if isinstance(text, str)]
+        if "query" in part.co_names or BY_STRING.intersection(names_used([part], READS)):
+            names += identifiers(texts)
+        else:  # `frame.eval("a * @scale")`, or else `model.eval()`
+            names += re.findall(r"@(\w+)", " ".join(texts))
+    return names
 
 
 def identifiers(values: Iterable[object]) -> list[str]:

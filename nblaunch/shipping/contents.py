@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.imports import user_files
+from nblaunch.shipping.placeholders import ValueKind
 from nblaunch.system.files import read_record, write_record
 
 CELL = "cell.py"  # the launched cell, or the launched function's source
@@ -32,6 +34,14 @@ class CodeManifest:
     assigns: list[str] = field(default_factory=list)  # the globals that the cell may assign
     rebinds: dict[str, int] = field(default_factory=dict)  # those it does assign, and by which line
     reads_later: list[str] = field(default_factory=list)  # the globals that shipped functions read
+    reads_any_name: bool = False  # the code looks globals up by strings that it computes
+    unnamed: list[str] = field(default_factory=list)  # sent for that alone, in the last pickles
+    kinds: dict[str, ValueKind] = field(default_factory=dict)  # of those that get a placeholder
+    deleted: list[str] = field(default_factory=list)  # read, and not in the kernel; for a group
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # changed ones, by library
+    seed: int | None = None  # that the kernel gave to torch
+    copied_trackers: list[str] = field(default_factory=list)  # a notice's message for each
+    patches: list[str] = field(default_factory=list)  # the same for assignments in modules
 
     def write(self, folder: Path) -> None:
         write_record(folder / _MANIFEST, self)

@@ -8,6 +8,7 @@ from inspect import CO_OPTIMIZED
 from types import CodeType
 
 from nblaunch.shipping import bytecode
+from nblaunch.shipping.lookups import constant_key
 from nblaunch.shipping.syntax import compile_node
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -56,7 +57,7 @@ def analyze_cell(tree: ast.Module) -> NameUsage:
     for read in flow.reads:
         if read.deferred and read.name in flow.maybe:
             read.certain = False
-    return NameUsage(flow.reads, flow.maybe, later, rebinds)
+    return NameUsage(flow.reads, flow.maybe, later | flow.quoted, rebinds)
 
 
 class _FlowVisitor(ast.NodeVisitor):
@@ -67,6 +68,7 @@ class _FlowVisitor(ast.NodeVisitor):
         self.sure: frozenset[str] = frozenset()  # the names that are surely assigned by now
         self.maybe: set[str] = set()  # the names that may be
         self.deferred: dict[str, set[str]] = {}  # by function or class: what it reads when called
+        self.quoted: set[str] = set()  # what functions may look up by a string
 
     def read(self, name: str, *, certain: bool = True, deferred: bool = False) -> None:
         """Records a read. If the name is a function of the cell, records its reads too."""
@@ -123,9 +125,16 @@ class _FlowVisitor(ast.NodeVisitor):
         in_class = bytecode.names_used(now[1:], bytecode.BINDS)
         for name in bytecode.names_used(now, bytecode.READS):
             self.read(name, certain=name not in in_class)
-        for name in bytecode.names_quoted(code):
+        quoted = [*bytecode.names_quoted(code), *filter(None, map(constant_key, ast.walk(node)))]
+        for name in quoted:
             self.read(name, certain=False)
+        self.quoted.update(quoted if later else ())
         return set(bytecode.names_used(later, bytecode.READS))
+
+    def visit(self, node: ast.AST) -> None:
+        if key := constant_key(node):
+            self.read(key, certain=False)
+        super().visit(node)
 
     def visit_Name(self, node: ast.Name) -> None:
         if not isinstance(node.ctx, ast.Store):
@@ -216,16 +225,9 @@ class _FlowVisitor(ast.NodeVisitor):
     def visit_Call(self, node: ast.Call) -> None:
         self.generic_visit(node)
         if _last_name(node) in bytecode.BY_STRING:
-            self.read_quoted(node.args)
-
-    def visit_Subscript(self, node: ast.Subscript) -> None:
-        self.generic_visit(node)
-        if _last_name(node.value) == "globals":
-            self.read_quoted([node.slice])
-
-    def read_quoted(self, nodes: Iterable[ast.expr]) -> None:
-        for name in bytecode.identifiers(n.value for n in nodes if isinstance(n, ast.Constant)):
-            self.read(name, certain=False)
+            texts = (argument.value for argument in node.args if isinstance(argument, ast.Constant))
+            for name in bytecode.identifiers(texts):
+                self.read(name, certain=False)
 
     visit_AsyncFor = visit_For
     visit_TryStar = visit_Try  # type: ignore[assignment,unused-ignore]

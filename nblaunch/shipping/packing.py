@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,23 +12,26 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nblaunch.errors import LaunchError
-from nblaunch.shipping import arrays, bytecode, definitions, standins, trainers
+from nblaunch.shipping import bytecode, definitions, library_settings, patches, trackers
 from nblaunch.shipping.contents import CELL, NO_HISTORY, CodeManifest, GroupHistory
 from nblaunch.shipping.dataflow import NameRead, analyze_cell
-from nblaunch.shipping.pickle_files import PickleFiles, link_unchanged
-from nblaunch.shipping.pickling import NotebookPickler, pickled_size
+from nblaunch.shipping.global_hooks import KernelHooks
+from nblaunch.shipping.lookups import Lookups
+from nblaunch.shipping.pickle_files import PickleFiles, share_pickles
+from nblaunch.shipping.placeholders import ValueKind
+from nblaunch.shipping.rank_pickling import RankPickler, check_sendable, check_sendable_unnamed
 from nblaunch.shipping.search_path import is_installed, path_additions
 from nblaunch.shipping.sources import SourceCollector
 from nblaunch.shipping.syntax import compile_node, parse_cell
 from nblaunch.shipping.unsendable import UnsendableError
+from nblaunch.shipping.variables import is_plain
 from nblaunch.system.disk_errors import explain
 
 _MODULE_ATTRIBUTES = {
     *vars(ModuleType("empty")),
     *("__annotations__", "__builtin__", "__builtins__", "__cached__", "__file__"),
 }
-# The pickles name these modules, but the user's code does not import them.
-_LOADER_MODULES = {module.__name__ for module in (arrays, definitions, standins, trainers)}
+_HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out")  # IPython's inputs and outputs
 _PLAIN = (ModuleType, str, bytes, int, float, type(None))  # they lead to no function of a notebook
 
 
@@ -38,6 +42,7 @@ def pack_cell(
     *,
     future_flags: int = 0,
     history: GroupHistory = NO_HISTORY,
+    with_buffers: bool = True,
 ) -> None:
     """Ships a cell, with the names that it reads from `namespace`."""
     tree = parse_cell(source, future_flags)
@@ -45,9 +50,11 @@ def pack_cell(
     manifest = CodeManifest(
         future_flags=future_flags, assigns=sorted(usage.assigns), rebinds=usage.rebinds
     )
-    with _packing(folder, namespace, manifest, history) as packer:
+    with _packing(folder, namespace, manifest, history, with_buffers) as packer:
         (folder / CELL).write_text(source, encoding="utf-8")
-        packer.record_imports(compile_node(tree, CELL))
+        code = compile_node(tree, CELL)
+        packer.record_imports(code)
+        packer.lookups.add_cell(tree, code)
         packer.reads_later |= usage.reads_later
         packer.add_globals(usage.reads)
 
@@ -58,11 +65,12 @@ def pack_function(
     folder: Path,
     *,
     history: GroupHistory = NO_HISTORY,
+    with_buffers: bool = True,
 ) -> None:
     """Ships a call of `function(*args)`."""
     scope = getattr(function, "__globals__", {})
     namespace = scope if scope.get("__name__") == "__main__" else definitions.main_namespace()
-    with _packing(folder, namespace, CodeManifest(function=True), history) as packer:
+    with _packing(folder, namespace, CodeManifest(function=True), history, with_buffers) as packer:
         (folder / CELL).touch()
         if code := getattr(function, "__code__", None):
             packer.sources.files[code.co_filename] = CELL
@@ -73,7 +81,11 @@ def pack_function(
 
 @contextlib.contextmanager
 def _packing(
-    folder: Path, namespace: Mapping[str, Any], manifest: CodeManifest, history: GroupHistory
+    folder: Path,
+    namespace: Mapping[str, Any],
+    manifest: CodeManifest,
+    history: GroupHistory,
+    with_buffers: bool,
 ) -> Iterator[_Packer]:
     """Yields a packer to add values to, and then completes the folder."""
     try:
@@ -81,8 +93,10 @@ def _packing(
         with contextlib.closing(PickleFiles(folder, "wb")) as files:
             packer = _Packer(files, namespace, manifest, history)
             yield packer
-        packer.buffers.write(folder, history.folders[::-1])
-        link_unchanged(folder, history.folders)
+            packer.add_implicit()
+        if with_buffers:
+            packer.buffers.write(folder)
+            share_pickles(folder)
         packer.sources.write(folder)
         packer.write_manifest(folder)
     except OSError as error:
@@ -91,10 +105,8 @@ def _packing(
         ) from None
 
 
-class _Packer(NotebookPickler):
+class _Packer(RankPickler):
     """Chooses which of the kernel's globals go to the ranks, and records what their code uses."""
-
-    remakes_trainers = True
 
     def __init__(
         self,
@@ -105,26 +117,32 @@ class _Packer(NotebookPickler):
     ) -> None:
         super().__init__(files, namespace)
         self.sources = SourceCollector()
+        self.lookups = Lookups(namespace)
         self.reads_later: set[str] = set()
         self._files, self._manifest, self._held = files, manifest, history.held
         self._earlier = [CodeManifest.read(folder) for folder in history.folders]
         self._assigned = history.held  # by the time that a function can read them
         self._maybe_held = {name for cell in self._earlier for name in cell.assigns}
         self._certain = True  # whether the value that is being pickled is surely needed
+        self._unnamed = False  # whether no name or string in the code has led to that value
         self._sent: set[str] = set()
+        self._values: list[Any] = []  # that were added
         self._modules: set[str] = set()  # sent as values
         self._imports: set[str] = set()
         self._attributes: set[str] = set()
+        self._stored: set[str] = set()  # those of them that the code assigns
 
     def add_globals(self, reads: Sequence[NameRead]) -> None:
+        if self._earlier and self.lookups.may_miss:
+            absent = {read.name for read in reads if read.name not in self.namespace}
+            self._manifest.deleted = sorted(absent - _MODULE_ATTRIBUTES)
         # A function that a group's ranks have from an earlier cell must see today's values too.
         later = {name for cell in self._earlier for name in cell.reads_later}
         reads = [*reads, *(NameRead(name, frozenset(), False) for name in sorted(later))]
         reads = [read for read in reads if read.name not in self._held]
         for read, assigned in _with_lasting_assignments(reads, self.namespace):
             self._assigned, self._certain = assigned | self._held, read.certain
-            if read.name not in self._sent and (names := self._select(read.name, read.certain)):
-                self.add(read.name, names[read.name], names)
+            self._add_global(read.name, read.certain)
 
     def add(self, name: str, value: Any, content: Any) -> None:
         """Pickles `content` into the next file. An error speaks of it as `value`, called `name`."""
@@ -133,10 +151,49 @@ class _Packer(NotebookPickler):
             self.send(content)
         except UnsendableError as error:
             raise LaunchError(_error_message(error, name, value)) from None
+        self._values.append(value)
+        self.tensors.locate_new(name, value)
+        self._manifest.copied_trackers += trackers.notices_for(self.trackers, name, value)
+        self.trackers.clear()
+
+    def add_implicit(self) -> None:
+        """Adds what the code can reach without naming it. `running` relies on this order."""
+        self._assigned, self._certain = self._held, False
+        if (hooks := KernelHooks()).tables:
+            for name, hook in hooks.named():
+                self.add(name, hook, hook)
+            self.add("<global hooks>", hooks, hooks)
+        reads_any = self.lookups.any_name or any(cell.reads_any_name for cell in self._earlier)
+        self._manifest.reads_any_name = reads_any
+        if reads_any:
+            values = [*self._values, *(self.namespace[name] for name in self._sent)]
+            for name in self.lookups.spelled_out(self._other_names(), values):
+                self._add_global(name, certain=False)
+        if self.tensors.computed:
+            self.add("<autograd graphs>", None, self.tensors)
+        if reads_any:
+            self._unnamed = True
+            # Plain values go first, since a rank that cannot load one value loads no later one.
+            for name in sorted(self._other_names(), key=lambda n: not is_plain(self.namespace[n])):
+                if names := self._select(name, certain=False):
+                    self.add(name, names[name], names)
+                    self._manifest.unnamed.append(name)
+
+    def _other_names(self) -> list[str]:
+        """Returns the user's globals that the ranks would not have so far."""
+        names = [name for name in list(self.namespace) if type(name) is str]
+        return [
+            n for n in names if not (n in self._sent or n in self._held or _HISTORY.fullmatch(n))
+        ]
+
+    def _add_global(self, name: str, certain: bool) -> None:
+        if name not in self._sent and (names := self._select(name, certain)):
+            self.add(name, names[name], names)
 
     def write_manifest(self, folder: Path) -> None:
         manifest = self._manifest
-        modules = (self._imports | self._modules) - _LOADER_MODULES
+        # The pickles name the modules of this package, but the user's code does not import them.
+        modules = [m for m in self._imports | self._modules if not m.startswith(f"{__package__}.")]
         packages = {name.partition(".")[0] for name in modules}
         manifest.packages = sorted(packages - {"", "__main__", "builtins", "cloudpickle"})
         manifest.pickles = self._files.count
@@ -145,7 +202,19 @@ class _Packer(NotebookPickler):
         manifest.classes = self.sources.classes
         manifest.reads_later = sorted(self.reads_later)
         manifest.path_before, manifest.path_after = path_additions()
+        manifest.left_out = {n: why for n, why in manifest.left_out.items() if n not in self._sent}
+        if self.lookups.may_miss or manifest.reads_any_name:
+            missable = (*manifest.left_out, *manifest.unnamed)
+            manifest.kinds = {name: ValueKind.of(self.namespace[name]) for name in missable}
+        manifest.settings = library_settings.changed_settings()
+        manifest.seed = library_settings.manual_seed()
+        manifest.copied_trackers += trackers.notices_for_active_runs(packages, self._attributes)
+        manifest.patches = list(patches.notices_for_patches(self.namespace, manifest, self._stored))
         manifest.write(folder)
+
+    def names_looked_up(self, code: CodeType) -> list[str]:
+        self.lookups.add_function(code)
+        return super().names_looked_up(code)
 
     def select_globals(self, names: Iterable[str], certain: bool) -> dict[str, Any]:
         selected: dict[str, Any] = {}
@@ -167,10 +236,12 @@ class _Packer(NotebookPickler):
         if name not in self.namespace or _is_injected(name, value := self.namespace[name]):
             return {}
         try:
-            if name not in self._sent and (not certain or name in self._maybe_held):
-                pickled_size(value, self.namespace, for_ranks=True)
+            if name not in self._sent and self._unnamed:
+                check_sendable_unnamed(name, self.namespace)
+            elif name not in self._sent and (not certain or name in self._maybe_held):
+                check_sendable(value, self.namespace)
         except UnsendableError as error:
-            self._manifest.left_out[name] = _error_message(error, name, value)
+            self._manifest.left_out.setdefault(name, _error_message(error, name, value))
             return {}
         self._sent.add(name)
         return {name: value}
@@ -187,6 +258,7 @@ class _Packer(NotebookPickler):
 
     def record_imports(self, code: CodeType) -> None:
         self._imports.update(bytecode.names_used(bytecode.nested(code), bytecode.IMPORTS))
+        self._stored.update(bytecode.names_used(bytecode.nested(code), bytecode.SETS_ATTRIBUTE))
         self._attributes.update(name for part in bytecode.nested(code) for name in part.co_names)
 
     def reduce_module(self, module: ModuleType) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from nblaunch.compat.pickling import singleton_reductions, split_class_reduction
-from nblaunch.shipping import arrays, bytecode, definitions, standins, trainers
+from nblaunch.shipping import arrays, bytecode, definitions, frames, standins
 from nblaunch.shipping.buffers import BufferWriter
 from nblaunch.shipping.unsendable import UnsendableError, UnsendableReason, known_reason
 
@@ -31,14 +31,14 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles the notebook's definitions by value. Subclasses choose the globals that go along."""
 
     uses_buffers = True  # if false, the memory of tensors and arrays goes into the pickle itself
-    remakes_trainers = False  # only a rank can make one again
 
     def __init__(self, file: Any, namespace: Mapping[str, Any]) -> None:
         super().__init__(file, protocol=5)
         self.namespace = namespace
         self.buffers = BufferWriter()
-        self._singletons = singleton_reductions()
-        self._reducer_for: Callable[[type], Any] = cache(self._choose_reducer)
+        self.singletons = singleton_reductions()
+        self._object_arrays = arrays.ObjectArrays()
+        self._reducer_for: Callable[[type], Any] = cache(self.choose_reducer)
         self._other_globals: dict[int, dict[str, Any]] = {}
         self._cells: dict[int, CellType] = {}
 
@@ -46,6 +46,10 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Returns the globals to send with a definition. `certain`: its code does read `names`."""
         known = [name for name in names if name in self.namespace and not name.startswith("__")]
         return {name: self.namespace[name] for name in known if self.sends_global(name)}
+
+    def names_looked_up(self, code: CodeType) -> list[str]:
+        """Returns the globals that a function of the notebook may ask for by a string."""
+        return bytecode.names_quoted(code)
 
     def sends_global(self, name: str) -> bool:
         return False
@@ -81,30 +85,37 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise UnsendableError(self._latest, UnsendableReason(what)) from None
 
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._singletons:
-            return self._singletons[id(value)]
+        if id(value) in self.singletons:
+            return self.singletons[id(value)]
         self._latest = value
         reducer = self._reducer_for(type(value))
         return reducer(value) if reducer else NotImplemented
 
-    def _choose_reducer(self, kind: type) -> Callable[[Any], Any] | None:
+    def choose_reducer(self, kind: type) -> Callable[[Any], Any] | None:
         name = f"{kind.__module__}.{kind.__qualname__}"
         if issubclass(kind, type):
             return self.reduce_class
-        if self.remakes_trainers and (reducer := trainers.reducer_for(kind)):
-            return reducer
         if reason := known_reason(kind):
             raise UnsendableError(self._latest, reason)
         if issubclass(kind, ModuleType):
             return self.reduce_module
+        if self.uses_buffers and name == "numpy.ndarray":
+            return self._reduce_array
         if self.uses_buffers and name in arrays.REDUCERS:
             return partial(arrays.REDUCERS[name], buffers=self.buffers)
+        if self.uses_buffers and arrays.is_array_subclass(kind):
+            return arrays.reduce_subclass
         by_type: dict[type, Callable[[Any], Any]] = {
             FunctionType: self.reduce_function,
             CodeType: self.reduce_code,
             CellType: lambda cell: (definitions.make_cell, _cell_contents(cell)),
         }
-        return by_type.get(kind) or standins.REDUCERS.get(name)
+        return by_type.get(kind) or standins.reducer_for(kind) or frames.reducer_for(kind)
+
+    def _reduce_array(self, array: Any) -> Any:
+        if array.dtype.kind == "O":
+            return self._object_arrays.reduce(array)
+        return arrays.reduce_array(array, self.buffers)
 
     def reduce_module(self, module: ModuleType) -> Any:
         # cloudpickle's table has the plain type alone, and lazy modules are of subclasses.
@@ -124,13 +135,14 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         home: str | dict[str, Any] | None
         if scope is self.namespace or scope is definitions.main_namespace():
             written = bytecode.names_used(bytecode.nested(code), bytecode.WRITES)
-            maybe_read = [*written, *bytecode.names_quoted(code), *_quoted_types(function)]
+            maybe_read = [*written, *self.names_looked_up(code), *_quoted_types(function)]
             home, names = None, self.select_globals([n for n in read if n not in written], True)
             names |= self.select_globals(maybe_read, False) | self._own_global(function)
         elif _is_module_namespace(scope):
             home, names = scope["__name__"], {}
         else:
             home = self._other_globals.setdefault(id(scope), {"__name__": scope.get("__name__")})
+            read += bytecode.names_quoted(code)
             names = {name: scope[name] for name in read if name in scope}
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         cells = function.__closure__ or ()
@@ -158,7 +170,7 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return {name: self.namespace[name]} if self.is_current(definition) else {}
 
 
-class _ByteCounter:
+class ByteCounter:
     """A file that only counts the bytes that are written to it."""
 
     size = 0
@@ -167,11 +179,10 @@ class _ByteCounter:
         self.size += memoryview(data).nbytes
 
 
-def pickled_size(value: Any, namespace: Mapping[str, Any], for_ranks: bool = False) -> int:
+def pickled_size(value: Any, namespace: Mapping[str, Any]) -> int:
     """Returns a value's size in bytes, without its functions' globals. Raises UnsendableError."""
-    counter = _ByteCounter()
+    counter = ByteCounter()
     pickler = NotebookPickler(counter, namespace)
-    pickler.remakes_trainers = for_ranks
     pickler.send(value)
     return counter.size + pickler.buffers.size
 

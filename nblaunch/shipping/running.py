@@ -13,11 +13,14 @@ from pathlib import Path
 from types import CodeType, CoroutineType, FrameType, TracebackType
 from typing import Any
 
+from nblaunch.shipping import global_hooks
 from nblaunch.shipping.buffers import BufferReader
 from nblaunch.shipping.contents import CELL, CodeManifest
 from nblaunch.shipping.definitions import LoadContext, main_namespace
 from nblaunch.shipping.device_strings import move_call, move_named
+from nblaunch.shipping.library_settings import adopt_settings
 from nblaunch.shipping.pickle_files import PickleFiles
+from nblaunch.shipping.placeholders import placeholder
 from nblaunch.shipping.results import save_result
 from nblaunch.shipping.search_path import prepare_imports
 from nblaunch.shipping.sources import register_class_sources
@@ -58,14 +61,15 @@ def restore(folder: str | os.PathLike[str], protected: Container[str] = ()) -> l
     context = LoadContext(
         namespace=namespace, protected=protected, folder=folder, buffers=buffers, to_gpu=True
     )
+    global_hooks.separate_hook_ids()
+    global_hooks.remove_installed()
+    for name in (name for name in manifest.deleted if name not in protected):
+        namespace.pop(name, None)
     before = dict(namespace)
-    with contextlib.closing(PickleFiles(folder, "rb")) as files:
-        unpickler, values = pickle.Unpickler(files), []
-        for _ in range(manifest.pickles):
-            files.open_next()
-            values.append(context.load(unpickler))
-    for names in () if manifest.function else values:
-        context.set_globals(names)
+    values, missing = _load_values(manifest, context)
+    for names in values[2:] if manifest.function else values:
+        if type(names) is dict:  # the others have done their work by being loaded
+            context.set_globals(names)
     register_class_sources(namespace, folder, manifest.classes)
     loaded = {name: value for name, value in namespace.items() if before.get(name) is not value}
     move_named(loaded, context)
@@ -73,7 +77,30 @@ def restore(folder: str | os.PathLike[str], protected: Container[str] = ()) -> l
     call = move_call(values[0], values[1], context) if manifest.function else []
     for theirs, own in context.moved_devices.items():
         print(f"nblaunch: The notebook's {theirs} is {own} on this rank.", file=sys.stderr)
+    kinds = manifest.kinds
+    context.set_globals({n: placeholder(kinds[n], why) for n, why in missing.items() if n in kinds})
+    adopt_settings(manifest.settings)
     return call
+
+
+def _load_values(manifest: CodeManifest, context: LoadContext) -> tuple[list[Any], dict[str, str]]:
+    """Returns what each pickle holds, and the reason for each global that is missing."""
+    values: list[Any] = []
+    first_unnamed = manifest.pickles - len(manifest.unnamed)
+    with contextlib.closing(PickleFiles(context.folder, "rb")) as files:
+        unpickler = pickle.Unpickler(files)
+        try:
+            while len(values) < manifest.pickles:
+                files.open_next()
+                values.append(context.load(unpickler))
+        except Exception as error:  # such as a module that only the kernel's Python has
+            if len(values) < first_unnamed:
+                raise
+            # Each pickle may refer to parts of the earlier ones, so none can be skipped.
+            rest = manifest.unnamed[len(values) - first_unnamed :]
+            why = f"was not loaded, since loading `{rest[0]}` failed ({error}). Write its name in "
+            return values, manifest.left_out | {n: f"`{n}` {why}the launched code." for n in rest}
+    return values, manifest.left_out
 
 
 def run_shipped(
@@ -98,7 +125,7 @@ def run_shipped(
     try:
         call = restore(folder, kept)
         from_kernel = {name: id(value) for name, value in namespace.items() if name not in kept}
-        value = _execute(folder / CELL, manifest.future_flags, call, edits)
+        value = _execute(folder / CELL, manifest, call, edits)
     except BaseException as error:
         traceback = error.__traceback__ = _without_our_frames(error.__traceback__)
         last_line = traceback.tb_lineno if traceback else 0
@@ -125,10 +152,12 @@ def is_executing(frame: FrameType) -> bool:
     return frame.f_code is _execute.__code__
 
 
-def _execute(cell: Path, future_flags: int, call: Sequence[Any], edits: VariableEdits) -> Any:
+def _execute(cell: Path, manifest: CodeManifest, call: Sequence[Any], edits: VariableEdits) -> Any:
     if not call:
-        edit = functools.partial(edits.edit_tree, place="the cell", earlier=main_namespace())
-        parts = compile_cell(cell.read_text(encoding="utf-8"), str(cell), future_flags, edit)
+        earlier = main_namespace().keys() - {*manifest.unnamed, *manifest.kinds}
+        edit = functools.partial(edits.edit_tree, place="the cell", earlier=earlier)
+        source = cell.read_text(encoding="utf-8")
+        parts = compile_cell(source, str(cell), manifest.future_flags, edit)
         edits.edit_globals(main_namespace())
         return _run_cell(parts, main_namespace())
     function, args = edits.edit_call(*call)

@@ -38,7 +38,7 @@ class SourceCollector:
         methods = [part for part in vars(kind).values() if isinstance(part, FunctionType)]
         method_files = [method.__code__.co_filename for method in methods]
         script = getattr(sys.modules["__main__"], "__file__", "")
-        for filename in (*method_files, *reversed(_cell_filenames()), script):
+        for filename in (*method_files, *reversed(cell_filenames()), script):
             lines = enumerate(linecache.getlines(filename), 1)
             found = [number for number, line in lines if statement.match(line)]
             if found and (file := self._add(filename, found[-1])):
@@ -70,7 +70,7 @@ def _line_ranges(source: str) -> list[range]:
     ]
 
 
-def _cell_filenames() -> list[str]:
+def cell_filenames() -> list[str]:
     """Returns the cells in the line cache: IPython enters them with no time of modification."""
     entries = list(line_cache().items())
     return [name for name, entry in entries if len(entry) == 4 and entry[1] is None]

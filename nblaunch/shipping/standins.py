@@ -50,6 +50,19 @@ def _reduce_weak_keys(mapping: Any) -> Any:
     return weakref.WeakKeyDictionary, (), None, None, iter(list(mapping.items()))
 
 
+def reducer_for(kind: type) -> Callable[[Any], Any] | None:
+    # torch makes such a class for each module that it parametrizes, as `weight_norm` does.
+    if kind.__module__ == "torch.nn.utils.parametrize" and "__getstate__" in vars(kind):
+        return _reduce_parametrized
+    return _REDUCERS.get(f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _reduce_parametrized(module: Any) -> Any:
+    """torch refuses to pickle it, since plain pickle could not send its class."""
+    kind = type(module)
+    return object.__new__, (kind,), super(kind, module).__getstate__()
+
+
 def reduce_compiled(function: Any) -> Any:
     """Makes the receiver apply `torch.compile` again. Returns None for an ordinary function."""
     arguments = dynamo.unwrap_compiled(function)
@@ -60,7 +73,7 @@ def _compile(context: Any, function: Any) -> Any:
     return context(function)
 
 
-REDUCERS: dict[str, Callable[[Any], Any]] = {
+_REDUCERS: dict[str, Callable[[Any], Any]] = {
     f"functools.{type(functools.cache(len)).__name__}": _reduce_cache,
     "functools.cached_property": _reduce_cached_property,
     dynamo.CONTEXT_CLASS: dynamo.reduce_context,

@@ -311,3 +311,14 @@ def test_packing_imports_neither_torch_nor_ipython(tmp_path):
     """
     output = subprocess.check_output([sys.executable, "-c", dedent(program), tmp_path], text=True)
     assert output == "set()\n"
+
+
+def test_an_assignment_in_a_module_that_the_ranks_import_is_noticed(notebook, library):
+    notebook.run("import own_package.part as part, sys\npart.SIZE = 2\nsys.argv = sys.argv")
+    notebook.run("own_unused.SIZE = 2\nclass Own: pass\nOwn.size = 2")
+    direct, indirect, repeated, unrelated = (
+        CodeManifest.read(notebook.pack(cell)).patches
+        for cell in ("part.SIZE, sys, Own", "size()", "part.SIZE = 2", "1")
+    )
+    assert len(direct) == 1 and "`part.SIZE`, but the ranks import own_package.part" in direct[0]
+    assert (indirect, repeated, unrelated) == (direct, [], [])
