@@ -76,6 +76,11 @@ FAULTS = {
         "stopped",
         None,
     ),
+    "freeze the supervisor, then stop": (
+        lambda job: (job_processes(job)[0].send_signal(signal.SIGSTOP), job.stop()),
+        "stopped",
+        None,
+    ),
     "stop twice at once": (stop_from_two_processes, "stopped", None),
     "delete the run folder": (delete_folder, "lost", None),
     "stop during start-up": (nblaunch.Job.stop, "stopped", None),

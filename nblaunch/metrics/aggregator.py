@@ -45,7 +45,8 @@ class MetricsAggregator:
         only_patterns: bool = False,
     ) -> None:
         self.total = total
-        self._sources = SourceSet(run, TextRules(patterns, only_patterns))
+        self._rules = TextRules(patterns, only_patterns)
+        self._sources = SourceSet(run, self._rules)
         self._merger = MetricMerger(bounded=True)
         # The first step of each kind of source, by launcher call and attempt.
         self._first_steps: dict[tuple[int, int], dict[SourceKind, int]] = {}
@@ -90,6 +91,10 @@ class MetricsAggregator:
             marks=tuple(sorted(set(self._marks()), key=lambda m: (m.step, m.label))[-_MAX_MARKS:]),
             complete=complete,
         )
+
+    def slow_patterns(self) -> list[int]:
+        """The indexes of the patterns that took too long on some line."""
+        return [index for index, pattern in enumerate(self._rules.patterns) if pattern.has_skipped]
 
     def printed_position(self) -> tuple[int, int] | None:
         """The launcher call and the step that printed text has reached, once all is read."""

@@ -15,39 +15,48 @@ _LAG_POINTS, _LAG_SECONDS = 2, 3.0
 
 
 class MetricCurve:
-    """One metric from one kind of source. If `bounded`, old steps are thinned."""
+    """One metric from one kind of source. If `bounded`, old steps are thinned.
+
+    A step has the mean over the ranks of the latest attempt that gave it.
+    """
 
     def __init__(self, bounded: bool) -> None:
         self.thinned = False
         self.latest = 0  # after a restart this is not the highest step
+        self.attempt = 0  # the latest that gave a value
+        self.end: int | None = None  # the highest step of that attempt
         self._limit = _THIN_ABOVE if bounded else math.inf
-        self._ranks: dict[int, dict[int, float]] = {}
-        self._last_steps: dict[int, int] = {}  # each rank's latest step
+        self._values: dict[tuple[int, int], dict[int, float]] = {}  # by attempt and rank, then step
+        self._last_steps: dict[int, int] = {}  # each rank's latest step in the latest attempt
         self._last_times: dict[int, float] = {}  # when that was read
         self._means: dict[int, float] = {}  # in order of arrival
         self._stale: set[int] = set()  # steps whose mean must be computed again
         self._thinned_to = -math.inf  # steps up to this one have been thinned
 
-    def add(self, rank: int, step: int, value: float) -> None:
-        if step < self._last_steps.get(rank, step):
-            self._thinned_to = min(self._thinned_to, step - 1)
-            self.latest = step
-        self._last_steps[rank], self._last_times[rank] = step, time.monotonic()
+    def add(self, attempt: int, rank: int, step: int, value: float) -> None:
+        if attempt > self.attempt or self.end is None:
+            self.attempt, self.end = attempt, step
+            self._last_steps.clear()
+            self._go_back_to(step)
+        if is_live := attempt == self.attempt:
+            if step < self._last_steps.get(rank, step):
+                self._go_back_to(step)
+            self._last_steps[rank], self._last_times[rank] = step, time.monotonic()
         if step in self._means:
             self._stale.add(step)
         elif step <= self._thinned_to and math.isfinite(value):
             return  # the other ranks' values are gone, and this one alone is not the mean
         else:
             self._means[step] = value
-        if step > self.latest or len(self._means) == 1:
-            self.latest = step
-        self._ranks.setdefault(rank, {})[step] = value
+        if is_live and step > self.latest:
+            self.latest, self.end = step, max(step, self.end)
+        self._values.setdefault((attempt, rank), {})[step] = value
         if len(self._means) > self._limit:
             self._thin()
 
     def points(self) -> Mapping[int, float]:
         for step in self._stale:
-            values = [by_step[step] for by_step in self._ranks.values() if step in by_step]
+            values = self._values_at(step)
             same = values.count(values[0]) == len(values)  # dividing could change the last digit
             self._means[step] = values[0] if same else sum(values) / len(values)
         self._stale.clear()
@@ -63,18 +72,26 @@ class MetricCurve:
             if step < self.latest and (step in newest or self._last_times[rank] > since)
         )
         step = min(behind, default=self.latest)
-        return step if self._reporting(step) > self._reporting(self.latest) else self.latest
+        has_more = len(self._values_at(step)) > len(self._values_at(self.latest))
+        return step if has_more else self.latest
 
-    def _reporting(self, step: int) -> int:
-        return sum(step in by_step for by_step in self._ranks.values())
+    def _go_back_to(self, step: int) -> None:
+        self._thinned_to, self.latest = min(self._thinned_to, step - 1), step
+
+    def _values_at(self, step: int) -> list[float]:
+        given = [
+            (key[0], by_step[step]) for key, by_step in self._values.items() if step in by_step
+        ]
+        latest = max(given)[0] if self.attempt and given else 0
+        return [value for attempt, value in given if attempt == latest]
 
     def _thin(self) -> None:
         points = self.points()
         items = list(points.items())
         old, recent = dict(items[:-_RECENT]), dict(items[-_RECENT:])
         self._means = thin(old, MAX_POINTS) | recent | {self.latest: points[self.latest]}
-        for rank, by_step in self._ranks.items():
-            self._ranks[rank] = {s: value for s, value in by_step.items() if s in self._means}
+        for key, by_step in self._values.items():
+            self._values[key] = {s: value for s, value in by_step.items() if s in self._means}
         self._thinned_to, self.thinned = min(recent) - 1, True
 
 

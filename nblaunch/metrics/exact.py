@@ -62,11 +62,17 @@ class ExactMetrics:
         self._started, self._wanted = started, set(map(identity, names))
         self._sources = SourceSet(run, TextRules(options.metric, options.no_log_parsing))
         self._merger = MetricMerger(bounded=True, wanted=self._wanted)
-        self._columns: dict[tuple[int, SourceKind, str], dict[int, _Columns]] = {}  # then by rank
+        # By launcher call, kind and name, and then by attempt and rank.
+        self._columns: dict[tuple[int, SourceKind, str], dict[tuple[int, int], _Columns]] = {}
         self._print_times = Tail(run.print_times)
         self._printed: dict[int, list[tuple[int, float]]] = {}  # steps and seconds, by launch
         self._merged: dict[str, MergedMetric] = {}
         self._complete = False
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the metrics that have points, as the job spells them."""
+        return list(self._merged)
 
     def has(self, names: Iterable[str]) -> bool:
         return self._wanted.issuperset(map(identity, names))
@@ -93,7 +99,7 @@ class ExactMetrics:
     def ranks(self, name: str) -> list[int]:
         """Those that have given the metric."""
         parts = self._merged[name].parts if name in self._merged else []
-        return sorted({rank for part in parts for rank in self._columns.get(part[:3], ())})
+        return sorted({rank for part in parts for _, rank in self._columns.get(part[:3], ())})
 
     def curve(self, name: str, rank: int | None = None) -> ExactCurve | None:
         """One rank's points, or the mean over the ranks. None if there are none."""
@@ -107,17 +113,18 @@ class ExactMetrics:
                 curves.append(curve.at(curve.steps > curves[0].steps[-1]) if extends else curve)
         if not curves:
             return None
-        curve = _first_at_each_step(_joined(curves)) if curves[1:] else curves[0]
-        end = len(curve.steps) if rank is not None else _count_up_to(curve, max(metric.points))
-        return curve.at(slice(end))
+        curve = _overlaid(curves)
+        if rank is None and not self._complete:  # as far as the slowest rank has come
+            return _up_to(curve, max(metric.points))
+        return curve
 
     def _add(self, source: MetricSource, points: list[MetricPoint]) -> None:
         self._merger.add(source, points)
         kept: dict[str, _Columns] = {}
         for name in {name for point in points for name in point.values}:
             if identity(name) in self._wanted:
-                by_rank = self._columns.setdefault((source.launch, source.kind, name), {})
-                kept[name] = by_rank.setdefault(source.rank, _Columns())
+                by_process = self._columns.setdefault((source.launch, source.kind, name), {})
+                kept[name] = by_process.setdefault((source.attempt, source.rank), _Columns())
         for name, columns in kept.items():
             own = [point for point in points if isinstance(point.values.get(name), float | int)]
             columns.extend(
@@ -127,22 +134,30 @@ class ExactMetrics:
             )
 
     def _part(self, part: CurvePart, rank: int | None) -> ExactCurve | None:
-        by_rank = self._columns.get(part[:3], {})
-        curves = [c.curve() for r, c in by_rank.items() if rank in (None, r) and c.size]
-        if not curves:
+        by_attempt: dict[int, list[ExactCurve]] = {}
+        for (attempt, own_rank), columns in self._columns.get(part[:3], {}).items():
+            if rank in (None, own_rank) and columns.size:
+                by_attempt.setdefault(attempt, []).append(columns.curve())
+        if not by_attempt:
             return None
-        steps, values, seconds = _mean(curves) if curves[1:] else curves[0]
+        latest_first = [_mean(by_attempt[attempt]) for attempt in sorted(by_attempt, reverse=True)]
+        steps, values, seconds = _overlaid(latest_first)
         if part.kind in _PRINTED and (known := self._printed.get(part.launch)):
             seconds = np.interp(steps, *np.array(known).T).astype(np.float32)
-        return ExactCurve(steps + part.shift if part.shift else steps, values, seconds)
+        curve = ExactCurve(steps + part.shift if part.shift else steps, values, seconds)
+        curve = curve if part.end == math.inf else _up_to(curve, int(part.end))
+        return curve if len(curve.steps) else None
 
 
-def _count_up_to(curve: ExactCurve, step: int) -> int:
-    return int(np.searchsorted(curve.steps, step, side="right"))
+def _up_to(curve: ExactCurve, step: int) -> ExactCurve:
+    return curve.at(slice(int(np.searchsorted(curve.steps, step, side="right"))))
 
 
-def _joined(curves: Sequence[ExactCurve]) -> ExactCurve:
-    return ExactCurve(*map(np.concatenate, zip(*curves, strict=True)))
+def _overlaid(curves: Sequence[ExactCurve]) -> ExactCurve:
+    """Each step has the value of the first curve that has it."""
+    if not curves[1:]:
+        return curves[0]
+    return _first_at_each_step(ExactCurve(*map(np.concatenate, zip(*curves, strict=True))))
 
 
 def _first_at_each_step(curve: ExactCurve) -> ExactCurve:
@@ -151,16 +166,21 @@ def _first_at_each_step(curve: ExactCurve) -> ExactCurve:
 
 def _mean(curves: Sequence[ExactCurve]) -> ExactCurve:
     """It adds one rank at a time, so that it needs little memory."""
+    if not curves[1:]:
+        return curves[0]
     steps = curves[0].steps
     for curve in curves[1:]:
         steps = steps if np.array_equal(steps, curve.steps) else np.union1d(steps, curve.steps)
     totals, counts = np.zeros(len(steps)), np.zeros(len(steps), np.int32)
     seconds = np.full(len(steps), np.nan, np.float32)
+    last, differ = np.zeros(len(steps)), np.zeros(len(steps), bool)
     for curve in curves:
         where = slice(None) if len(curve.steps) == len(steps) else steps.searchsorted(curve.steps)
         with np.errstate(all="ignore"):  # infinities are values like any other
             totals[where] += curve.values
+        differ[where] |= (counts[where] > 0) & (last[where] != curve.values)
+        last[where] = curve.values
         counts[where] += 1
         seconds[where] = np.fmax(seconds[where], curve.seconds)
-    totals /= counts
-    return ExactCurve(steps, totals, seconds)
+    np.divide(totals, counts, out=last, where=differ)  # dividing could change an equal value
+    return ExactCurve(steps, last, seconds)

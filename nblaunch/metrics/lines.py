@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from nblaunch.metrics import names
 from nblaunch.metrics.numbers import AMBIGUOUS, LabelledNumber, find_numbers
+from nblaunch.metrics.patterns import MetricPattern
 
 _BARE = 9  # the priority of a counter such as "[5/100]": any that has a name goes first
 _MAX_STEP = 10**15
@@ -76,7 +77,7 @@ class ParsedLine:
         return self.is_whole and self.format is not None and self.format[1].endswith((" =", " is"))
 
 
-def parse_line(line: str, patterns: Sequence[re.Pattern[str]]) -> ParsedLine | None:
+def parse_line(line: str, patterns: Sequence[MetricPattern]) -> ParsedLine | None:
     """Parses a line that has no terminal escapes. Returns None if it has no metrics."""
     if prefix := _PREFIX.match(line):
         line = line[prefix.end() :]
@@ -88,7 +89,7 @@ def parse_line(line: str, patterns: Sequence[re.Pattern[str]]) -> ParsedLine | N
     return parsed if parsed.values else None
 
 
-def parse_bar_text(text: str, patterns: Sequence[re.Pattern[str]]) -> ParsedLine:
+def parse_bar_text(text: str, patterns: Sequence[MetricPattern]) -> ParsedLine:
     """Parses a bar's description and postfix."""
     parsed = _parse(text)[0]
     _add_user_metrics(parsed, text, patterns)
@@ -173,10 +174,10 @@ def _are_metrics(found: tuple[str, ...], counted: bool, explicit: bool) -> bool:
     return sum("loss" in name for name in known) > 1 and len(known) == len(others)
 
 
-def _add_user_metrics(parsed: ParsedLine, line: str, patterns: Sequence[re.Pattern[str]]) -> None:
+def _add_user_metrics(parsed: ParsedLine, line: str, patterns: Sequence[MetricPattern]) -> None:
     """Adds what the user's own patterns find."""
     for pattern in patterns:
-        for name, text in match.groupdict().items() if (match := pattern.search(line)) else ():
+        for name, text in pattern.search(line).items():
             if (number := next(find_numbers(text or ""), None)) is None:
                 continue
             parsed.format = None

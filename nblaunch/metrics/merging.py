@@ -24,6 +24,7 @@ class CurvePart(NamedTuple):
     kind: SourceKind
     name: str
     shift: int = 0  # added to its steps
+    end: float = math.inf  # its later points, after the shift, are of an attempt that crashed
 
 
 @dataclass
@@ -32,6 +33,7 @@ class MergedMetric:
     latest: int  # the newest step that all ranks have given; after a restart not the highest
     parts: list[CurvePart]  # the most trusted first
     thinned: bool
+    reached: tuple[int, int] = (0, 0)  # the latest attempt that gave it, and its highest step there
 
     @property
     def last(self) -> float:
@@ -57,7 +59,7 @@ class MetricMerger:
             for name, value in values.items():
                 curve = curves.get(name) or self._new_curve(source, name)
                 if curve and isinstance(value, float | int):
-                    curve.add(source.rank, step, value)
+                    curve.add(source.attempt, source.rank, step, value)
 
     def shifts(self) -> dict[int, int]:
         """Returns what to add to each launcher call's steps, so that it follows the one before."""
@@ -87,9 +89,10 @@ class MetricMerger:
             metrics = self._merge_launch(launch, complete)
             if observed or launch in other_rate:
                 self._use_real_rate(launch, metrics, every_step=observed)
+            _drop_crashed_ends(metrics)
             for name, metric in metrics.items():
                 points = {step + shift: value for step, value in metric.points.items()}
-                parts = [part._replace(shift=part.shift + shift) for part in metric.parts]
+                parts = [p._replace(shift=p.shift + shift, end=p.end + shift) for p in metric.parts]
                 earlier = result.get(name) or MergedMetric({}, 0, [], False)
                 result[name] = MergedMetric(
                     earlier.points | points,
@@ -135,7 +138,7 @@ class MetricMerger:
         points, latest = dict(curve.points()), curve.latest_mean(complete)
         if self._bounded and not complete and latest != curve.latest:
             points = {s: value for s, value in points.items() if not latest < s <= curve.latest}
-        return MergedMetric(points, latest, [part], curve.thinned)
+        return MergedMetric(points, latest, [part], curve.thinned, _reached(curve))
 
     def _use_real_rate(
         self, launch: int, metrics: dict[str, MergedMetric], every_step: bool
@@ -149,13 +152,43 @@ class MetricMerger:
         points = {step - lower: rate for step, rate in real.items()}
         own = {name: metrics.pop(name).points for name in list(metrics) if identity(name) == "lr"}
         parts = [CurvePart(launch, SourceKind.STEPS, "lr", -lower)]
+        reached = _reached(curve, -lower)
         if every_step:
-            metrics["lr"] = MergedMetric(points, curve.latest - lower, parts, curve.thinned)
+            metrics["lr"] = MergedMetric(
+                points, curve.latest - lower, parts, curve.thinned, reached
+            )
             return
         for name, steps in own.items():
             counts_steps = 2 * max(steps) + 1 > max(points)  # and not epochs
             if counts_steps and (kept := {step: points[step] for step in steps if step in points}):
-                metrics[name] = MergedMetric(kept, max(kept), parts, curve.thinned)
+                metrics[name] = MergedMetric(kept, max(kept), parts, curve.thinned, reached)
+
+
+def _reached(curve: MetricCurve, shift: int = 0) -> tuple[int, int]:
+    return curve.attempt, (curve.end or 0) + shift
+
+
+def _drop_crashed_ends(metrics: dict[str, MergedMetric]) -> None:
+    """Drops the points that earlier attempts gave beyond the step that a later one has reached.
+
+    Metrics may count in different ways, so each has its own end. One that the latest attempt has
+    not given yet ends where the others do.
+    """
+    restarted = [metric for metric in metrics.values() if metric.reached[0]]
+    behind = [metric for metric in restarted if metric.reached[1] < max(metric.points)]
+    own = (metric.reached for metric in behind if metric.parts[0].kind is not SourceKind.STEPS)
+    furthest = max(own, default=(0, 0))
+    for name, metric in list(metrics.items()) if behind else ():
+        if metric.parts[0].kind is SourceKind.OTHER_OUTPUT:  # a script is not restarted
+            continue
+        attempt, end = metric.reached
+        end = min(end, furthest[1]) if attempt < furthest[0] else end
+        metric.points = {step: value for step, value in metric.points.items() if step <= end}
+        metric.parts = [part._replace(end=end) for part in metric.parts]
+        if not metric.points:
+            del metrics[name]
+        elif metric.latest > end:
+            metric.latest = max(metric.points)
 
 
 def _extend(metric: MergedMetric, printed: MetricCurve, part: CurvePart) -> None:
@@ -167,6 +200,7 @@ def _extend(metric: MergedMetric, printed: MetricCurve, part: CurvePart) -> None
 def _add_part(metric: MergedMetric, curve: MetricCurve, part: CurvePart, last: int) -> None:
     metric.parts.append(part)
     metric.thinned |= curve.thinned
+    metric.reached = max(metric.reached, _reached(curve))
     if curve.latest > last:
         metric.latest = curve.latest
 

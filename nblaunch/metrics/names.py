@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 
 EVALUATION = r"(?:val|valid|validate|validation|validating|eval|evaluation|evaluating|test|testing)"
 _TRAIN = r"(?:train_|training_|tr_|actor_|optim_|optimizer_)?"
@@ -45,6 +46,13 @@ def identity(name: str) -> str:
     if (match := standard(name)) and match[0] == _FIRST_ROW[match[1]]:
         return match[1]
     return normalized(name).removeprefix("train_")
+
+
+def find_name(wanted: str, names: Collection[str]) -> str | None:
+    """Returns the name under which a job has a metric, such as `eval_loss` for `val_loss`."""
+    if wanted in names:
+        return wanted
+    return next((name for name in names if identity(name) == identity(wanted)), None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nblaunch.metrics import bars
 from nblaunch.metrics.axis import MetricPoint, StepAxis
 from nblaunch.metrics.lines import parse_bar_text, parse_line
+from nblaunch.metrics.patterns import MetricPattern
 from nblaunch.store.terminal import ESCAPE
 
 MAX_LENGTH = 1 << 16  # bytes of a line that are read
@@ -22,9 +23,9 @@ _UP = "\x1b[A"  # tqdm moves back up after it draws a nested bar
 class OutputReader:
     """`merged` says that the stream holds the output of several ranks."""
 
-    def __init__(self, patterns: Sequence[str] = (), merged: bool = False) -> None:
+    def __init__(self, patterns: Sequence[MetricPattern] = (), merged: bool = False) -> None:
         self.axis = StepAxis(merged)
-        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._patterns = patterns
         self._unfinished = bytearray()
         self._offset = 0  # of the first byte that `_unfinished` holds
         self._source_at = self._wrapped_at = -1  # where the line after a frame, or a bar, starts

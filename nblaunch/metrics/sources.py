@@ -2,17 +2,17 @@
 
 import enum
 import math
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nblaunch.metrics.axis import MetricPoint
+from nblaunch.metrics.counting import StepCounter
 from nblaunch.metrics.names import standardized
 from nblaunch.metrics.output import OutputReader
+from nblaunch.metrics.patterns import MetricPattern
 from nblaunch.metrics.tensorboard import TensorBoardReader
 from nblaunch.spec.codec import decode
 from nblaunch.store.events import (
@@ -43,17 +43,17 @@ class SourceKind(enum.IntEnum):
     STEPS = enum.auto()  # the optimizer's, which give the progress and the real learning rate
 
 
-@dataclass(frozen=True)
 class TextRules:
-    """What to read from printed text."""
+    """What to read from printed text. `patterns` are the user's `--metric` expressions."""
 
-    patterns: Sequence[str] = ()  # the user's `--metric` expressions
-    only_patterns: bool = False
+    def __init__(self, patterns: Sequence[str], only_patterns: bool) -> None:
+        self.patterns = [MetricPattern(pattern) for pattern in patterns]
+        self.only_patterns = only_patterns
 
     @property
     def names(self) -> set[str] | None:
         """The names to keep, or None for all."""
-        groups = (name for pattern in self.patterns for name in re.compile(pattern).groupindex)
+        groups = (name for pattern in self.patterns for name in pattern.names)
         return set(groups) if self.only_patterns else None
 
 
@@ -217,9 +217,11 @@ class TensorBoardSource(MetricSource):
         super().__init__(path, process.rank)
         self.launch, self.attempt = process.launch, process.attempt
         self._reader = TensorBoardReader(path.parent.name)
+        self._counter = StepCounter()
 
     def _parse(self, data: bytes) -> list[MetricPoint]:
-        points = self._reader.feed(data)
+        place = self._counter.place
+        points = [p._replace(step=place(p.step, p.values)) for p in self._reader.feed(data)]
         self.step = points[-1].step if points else self.step
         return points
 

@@ -1,6 +1,7 @@
 """Saves what a rank displays, by `display()` or `plt.show()`, for the job's view."""
 
 import base64
+import contextlib
 import functools
 import io
 import sys
@@ -9,7 +10,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from nblaunch.compat.stdlib import after_import
-from nblaunch.store.events import own_rank, run_folder
+from nblaunch.store.events import Noticed, own_rank, report, run_folder
+from nblaunch.store.losses import record_loss
 from nblaunch.store.outputs import Bundle, Output, append_output
 
 # The methods of IPython's display protocol. The rank's Python need not have IPython.
@@ -51,7 +53,12 @@ def save(data: Bundle, step: int | None, name: str = "") -> None:
         try:
             append_output(run, Output(own_rank(), step, data, name))
         except (OSError, TypeError) as error:
-            print(f"nblaunch: an output is lost: {error}", file=sys.stderr)
+            if isinstance(error, OSError):
+                record_loss(run, "outputs", error.errno)
+            else:
+                report(Noticed("data-lost", f"A displayed output could not be saved: {error}."))
+            with contextlib.suppress(OSError):  # the log is on the same disk
+                print(f"nblaunch: an output is lost: {error}", file=sys.stderr)
 
 
 def rich_bundle(value: Any) -> Bundle | None:

@@ -1,6 +1,7 @@
 """Sends a rank's stdout and stderr to its log, in the order in which they are written."""
 
 import fcntl
+import functools
 import os
 import sys
 import termios
@@ -8,8 +9,9 @@ import time
 from typing import Any, TextIO
 
 from nblaunch.spec import variables
-from nblaunch.store.events import own_rank
+from nblaunch.store.events import own_rank, run_folder
 from nblaunch.store.folder import RunFolder
+from nblaunch.store.losses import record_loss
 from nblaunch.system.files import open_for_append
 
 _RELAY_TIMEOUT = 1.0  # the relay stands still while the script's own pipe is full
@@ -18,6 +20,8 @@ _EMPTY = bytes(4)
 
 def redirect_output(run: RunFolder) -> None:
     outputs = _from_relay() or [open_for_append(run.log(f"rank-{own_rank()}")) for _ in (1, 2)]
+    _record_failed_writes(sys.__stdout__)
+    _record_failed_writes(sys.__stderr__)
     if not os.path.sameopenfile(*outputs):
         _write_after(sys.stdout, os.dup(outputs[1]))
         _write_after(sys.stderr, os.dup(outputs[0]))
@@ -38,6 +42,26 @@ def _from_relay() -> list[int]:
             return relay.receive_descriptors(2)
     except OSError:  # the launcher call has been killed
         return []
+
+
+@functools.cache  # a group's rank comes here for each cell
+def _record_failed_writes(stream: Any) -> None:
+    """The program may never show the error: `logging`, for one, goes on after it."""
+    buffer = stream.buffer
+    write = buffer.write
+
+    def write_or_record(data: bytes) -> Any:
+        try:
+            written = write(data)
+            # Unbuffered text that is cut short would lose its end with no error.
+            while written and written < len(data):
+                written += write(data[written:]) or 0
+        except OSError as error:
+            record_loss(run_folder(), "logs", error.errno)
+            raise
+        return written
+
+    buffer.write = write_or_record
 
 
 def _write_after(stream: TextIO, other_pipe: int) -> None:

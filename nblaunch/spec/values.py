@@ -16,6 +16,11 @@ Warmup = int | float | str
 _MAGNITUDES = {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3}
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}  # in each unit, the largest first
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MAX_REPETITIONS = 500_000
+
+
+class Malformed(ValueError):
+    """A value is not as expected, for a reason that its message gives in a few words."""
 
 
 @dataclass(frozen=True)
@@ -182,14 +187,32 @@ def _parse_params(value: Any) -> dict[str, Any]:
     return dict(json.loads(json.dumps(_parse_pairs(value, parse_literal), default=scalar)))
 
 
-def _parse_patterns(value: Any) -> tuple[str, ...]:
+def _parse_pattern(value: Any) -> str:
+    import regex  # which searches for it
+
     try:
-        patterns = [re.compile(pattern) for pattern in _as_list(value)]
-    except re.error as error:
-        raise ValueError(value) from error
-    if not all(pattern.groupindex.keys() - {"step"} for pattern in patterns):
+        pattern = re.compile(value)
+        if _repetitions(pattern.pattern) > _MAX_REPETITIONS:
+            raise OverflowError("the repetition number is too large")
+        regex.compile(pattern.pattern)
+    except (re.error, regex.error, OverflowError) as error:
+        raise Malformed(str(error)) from None
+    except RecursionError:
+        raise Malformed("its groups are nested too deeply") from None
+    if not pattern.groupindex.keys() - {"step"}:
         raise ValueError(value)
-    return tuple(pattern.pattern for pattern in patterns)
+    return str(pattern.pattern)
+
+
+def _repetitions(pattern: str) -> int:
+    """At most how often `regex` writes out a part of the pattern, at some 300 bytes each."""
+    of_groups = (int(count or 1) + 1 for count in re.findall(r"\)(?:\+|\{(\d+))", pattern))
+    of_others = map(int, re.findall(r"(?<!\))\{(\d+)", pattern))
+    return math.prod(of_groups) * max([1, *of_others])
+
+
+def _parse_patterns(value: Any) -> tuple[str, ...]:
+    return tuple(map(_parse_pattern, _as_list(value)))
 
 
 def choice(*names: str, aliases: Mapping[str, str] | None = None) -> ValueType:

@@ -19,8 +19,9 @@ from nblaunch.store.events import OutputFolder, RankEvents
 from nblaunch.store.folder import RunFolder, all_runs
 from nblaunch.store.liveness import current_status, end_leftovers, is_supervised
 from nblaunch.store.records import ENDED, State, Status
-from nblaunch.store.requests import STOP
+from nblaunch.store.stopping import request_stop
 from nblaunch.system import locks
+from nblaunch.system.disk_errors import explained
 from nblaunch.system.files import Tail
 from nblaunch.system.waiting import wait_until
 
@@ -109,7 +110,7 @@ class StoredJob:
     @cached_property
     def mask(self) -> Masker:
         known = known_secrets(self.spec, os.environ)
-        return Masker(known, _Fingerprints(self.run, self.manifest.fingerprints))
+        return Masker(known, Fingerprints(self.run, self.manifest.fingerprints))
 
     def ranks(self) -> RankEvents:
         with _READING:
@@ -117,7 +118,8 @@ class StoredJob:
 
     def request_stop(self) -> None:
         if not self.ended:
-            STOP.write(self.run, "")
+            with explained(f"ask job {self.name} to stop, through {self.dir}"):
+                request_stop(self.run, self.manifest)
 
     def delete(self) -> None:
         self.stop()  # the folder is the only record of what a lost job has left running
@@ -125,7 +127,7 @@ class StoredJob:
         shutil.rmtree(self.dir)
 
 
-class _Fingerprints:
+class Fingerprints:
     """The fingerprints of a job's secrets, to which a running bash script may still add."""
 
     def __init__(self, run: RunFolder, known: tuple[str, ...]) -> None:

@@ -11,6 +11,7 @@ FORMAT = 1
 
 State = Literal["queued", "starting", "running", "succeeded", "failed", "stopped", "lost"]
 ENDED = ("succeeded", "failed", "stopped", "lost")
+EXIT_TIME_LIMIT, EXIT_STOPPED = 124, 143  # as `timeout` and a shell report them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,9 @@ class Progress:
 
 @dataclass(frozen=True, kw_only=True)
 class Status(Progress):
-    """status.json: the job's state. Only the supervisor's state machine writes it."""
+    """status.json: the job's state. The supervisor writes it, or Stop once that has failed to."""
 
+    supervisor: tuple[int, float] | None = None  # its pid and its start time
     attempt: int = 0
     hang: str = ""  # after a long silence: which ranks wait where, and which one differs
     ended: float | None = None
@@ -108,6 +110,7 @@ class NodeReport:
     stacks_request: str = ""  # the request that `stacks` answers
     processes: dict[int, float] = field(default_factory=dict)  # pid to start time
     culled: tuple[int, ...] = ()  # pids of ranks that were killed because another had failed
+    changed_files: tuple[str, ...] = ()  # recorded ones, while a bash script ran
     oom_kills: int = 0  # by the kernel's OOM killer, since the node started
     exit_code: int | None = None  # set once every process on the node is gone
     failure: Failure | None = None  # one that the logs cannot show

@@ -9,12 +9,17 @@ from dataclasses import replace
 from nblaunch.backends.base import TICK, Backend, ExitStatus
 from nblaunch.backends.payload import JobPayload
 from nblaunch.errors import Failure, LaunchError
+from nblaunch.spec.masking import known_secrets
+from nblaunch.spec.secrets import Masker
+from nblaunch.store.job import Fingerprints
+from nblaunch.store.records import EXIT_STOPPED, EXIT_TIME_LIMIT
 from nblaunch.store.requests import STOP
 from nblaunch.supervisor.state import StateMachine
 from nblaunch.system.log import log_failure, logger
+from nblaunch.system.processes import ProcessId
+from nblaunch.system.wakeup import WakeUpTimer
 
 _HEARTBEAT_EVERY = 5.0
-_EXIT_TIME_LIMIT, _EXIT_STOPPED = 124, 143  # as `timeout` and a shell report them
 
 
 class Supervisor:
@@ -23,7 +28,9 @@ class Supervisor:
     def __init__(self, payload: JobPayload, backend: Backend) -> None:
         os.umask(payload.umask)
         self._payload, self._run = payload, payload.run
-        self._machine = StateMachine(payload.run)
+        self._wake_up = WakeUpTimer()  # Stop and the time limit need this process to run
+        self._id = ProcessId.of(os.getpid())
+        self._machine = StateMachine(payload.run, _masker(payload))
         self._driver = backend.drive(payload)
         self._next_heartbeat = 0.0
         self._stopped_because = ""
@@ -85,10 +92,12 @@ class Supervisor:
             **vars(replace(progress, notes=tuple(notes))),
             attempt=ranks[0].attempt if ranks else 0,
             hang=self._observer.hang,
+            supervisor=self._id,
         )
 
     def _heartbeat(self) -> None:
-        """For readers on other hosts, which may not see the lock."""
+        """For readers on other hosts, which may not see the lock, and for whoever stops the job."""
+        self._wake_up.renew()
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + _HEARTBEAT_EVERY
             with log_failure("touch the lock file"):
@@ -101,9 +110,10 @@ class Supervisor:
         if code and not stopped and not failure:
             failure = self._observer.find_cause(code)
         if failure:
-            code = _EXIT_TIME_LIMIT if failure.kind == "time-limit" else code or 1
+            code = EXIT_TIME_LIMIT if failure.kind == "time-limit" else code or 1
         elif stopped:
-            code = _EXIT_STOPPED
+            code = EXIT_STOPPED
+        self._observer.check_for_losses()
         self._update_status()
         self._machine.set_state(
             "failed" if failure else "stopped" if stopped else "succeeded",
@@ -114,3 +124,12 @@ class Supervisor:
             hang="",
         )
         self._observer.finish()
+
+
+def _masker(payload: JobPayload) -> Masker:
+    """The payload of an adopted job has no secrets, so they are known by their fingerprints."""
+    fingerprints: tuple[str, ...] = ()
+    with log_failure("read the fingerprints of secrets", LaunchError):
+        fingerprints = payload.run.manifest().fingerprints
+    known = known_secrets(payload.spec, payload.environ)
+    return Masker(known, Fingerprints(payload.run, fingerprints))

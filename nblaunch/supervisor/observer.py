@@ -1,24 +1,29 @@
 """Reads what a job's ranks write: their events for the status, and their output for the summary."""
 
 import contextlib
+import errno
 import itertools
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 
+from nblaunch.backends.base import TICK
 from nblaunch.backends.payload import JobPayload
+from nblaunch.diagnosis.collectives import explain_hang
 from nblaunch.diagnosis.evidence import find_cause
-from nblaunch.diagnosis.stacks import explain
 from nblaunch.errors import Failure
 from nblaunch.metrics.aggregator import MetricsAggregator
 from nblaunch.spec import variables
 from nblaunch.store.events import Note, RankEvents, RankProcess
 from nblaunch.store.folder import RunFolder
+from nblaunch.store.losses import record_loss
 from nblaunch.store.records import Status, Summary
 from nblaunch.store.requests import received_stacks, request_stacks
-from nblaunch.system.files import append_line, size_of, write_record
+from nblaunch.system.files import append_line, size_of, write_record, write_text
 from nblaunch.system.log import log_failure, logger
 
 _SUMMARY_EVERY = 0.4
+_BLOCK_BYTES = 4096
 
 
 class Observer:
@@ -53,6 +58,7 @@ class Observer:
             # A group's ranks are silent between cells, and each cell has its own supervisor.
             self._activity.check(running=status.state == "running" and not self._spec.is_group)
             caught_up = self._metrics.advance(seconds)
+            self._record_losses()
             self._record_print_time(status.started)
             if time.monotonic() >= self._next_summary:
                 began = time.process_time()
@@ -64,11 +70,26 @@ class Observer:
     def find_cause(self, exit_code: int) -> Failure:
         return find_cause(self._run, self._run.launched_plan() or self._plan, exit_code)
 
+    def check_for_losses(self) -> None:
+        """Before the job's end is recorded, so that whoever waits for it finds the notices."""
+        with self._noting_errors():
+            if self._spec.options.metric:
+                self._metrics.advance(TICK)
+            self._record_losses()
+
     def finish(self) -> None:
         with self._noting_errors():
             self._metrics.finish()
+            self._record_losses()
             self._record_print_time()
         self._write_summary(complete=True)
+
+    def _record_losses(self) -> None:
+        for index in self._metrics.slow_patterns():
+            record_loss(self._run, "pattern", index)
+        # Nothing reports a write that fails in native code, in a launcher or in a subprocess.
+        if error := _error_of_full_disk(self._run):
+            record_loss(self._run, "space", error.errno)
 
     def _record_print_time(self, started: float | None = None) -> None:
         """Printed metrics have no times of their own. These are good to 0.1% of the job's age."""
@@ -102,6 +123,17 @@ class Observer:
             )
 
 
+def _error_of_full_disk(run: RunFolder) -> OSError | None:
+    """It tries a write, since root may use reserved blocks, and some file systems report none."""
+    try:
+        if not shutil.disk_usage(run.path).free:
+            write_text(trial := run.path / ".trial", "x" * _BLOCK_BYTES)
+            trial.unlink()
+    except OSError as error:
+        return error if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
+    return None
+
+
 class ActivityWatch:
     """Records how the logs interleave as they grow, and notices a long silence."""
 
@@ -129,7 +161,7 @@ class ActivityWatch:
             with log_failure("ask for the ranks' stacks"):
                 self._request = self._request or request_stacks(self._run)
                 if stacks := received_stacks(self._run, self._request):
-                    self.hang, self._request = explain(stacks), None
+                    self.hang, self._request = explain_hang(stacks), None
                     self._timeout = 2 * (now - self._last_activity)  # a quiet job may yet move on
 
     def _record_log_order(self) -> bool:

@@ -23,6 +23,7 @@ from nblaunch.supervisor.loop import Supervisor
 from nblaunch.supervisor.state import StateMachine
 from nblaunch.system import locks
 from nblaunch.system.log import start_logging
+from nblaunch.system.processes import ProcessId
 
 # The seconds for which a forkserver that is still importing is waited for.
 _WAIT_IN_CELL, _WAIT_IN_BACKGROUND = 0.25, 180.0
@@ -56,7 +57,9 @@ def supervise_cold(text: bytes, lock: int) -> None:
     payload = from_json(JobPayload, text)
     if not payload.cold_because:
         detail = "Importing libraries once, so that later launches start at once."
-        StateMachine(payload.run).set_state("starting", detail=detail)
+        StateMachine(payload.run).set_state(
+            "starting", detail=detail, supervisor=ProcessId.of(os.getpid())
+        )
         answer = client.offer(payload, lock, _WAIT_IN_BACKGROUND, lambda: STOP.is_made(payload.run))
         if answer.taken:
             return

@@ -1,5 +1,6 @@
-"""The job's state machine. Nothing else writes status.json."""
+"""The job's state machine. Nothing else writes status.json while the supervisor responds."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +21,10 @@ TRANSITIONS: dict[State, tuple[State, ...]] = {
 
 
 class StateMachine:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    """`mask` hides the job's secrets in all text that is written."""
+
+    def __init__(self, run: RunFolder, mask: Callable[[str], str] = str) -> None:
+        self._run, self._mask = run, mask
         self._written: Status | None = None
         self.status = run.status() or Status()  # an adopted job has one already
 
@@ -36,5 +39,16 @@ class StateMachine:
             with log_failure("write the status"):
                 if state in ENDED:
                     self._run.reserve.unlink(missing_ok=True)
-                write_record(self._run.status_file, self.status)
+                write_record(self._run.status_file, _masked(self.status, self._mask))
                 self._written = self.status
+
+
+def _masked(status: Status, mask: Callable[[str], str]) -> Status:
+    return replace(
+        status,
+        detail=mask(status.detail),
+        cold_because=mask(status.cold_because),
+        notes=tuple(map(mask, status.notes)),
+        hang=mask(status.hang),
+        failure=status.failure and status.failure.masked(mask),
+    )

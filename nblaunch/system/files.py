@@ -13,6 +13,8 @@ T = TypeVar("T")
 CHUNK = 1 << 18
 _ABSENT = os.stat_result([0] * 16)
 
+_cut_short: set[Path] = set()  # files whose last line this process may have left unfinished
+
 
 class Below:
     """A class attribute that gives a fixed path below each instance's `path`."""
@@ -51,11 +53,21 @@ def open_for_append(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
+def write_all(descriptor: int, data: bytes) -> None:
+    """A write that fills the disk is only cut short. The next one raises, and says why."""
+    while (written := os.write(descriptor, data)) < len(data):
+        data = data[written:]
+
+
 def append_line(path: Path, record: Any) -> None:
     """Add one JSON line in one write."""
     descriptor = open_for_append(path)
     try:
-        os.write(descriptor, to_json(record).encode() + b"\n")
+        write_all(descriptor, b"\n" * (path in _cut_short) + to_json(record).encode() + b"\n")
+        _cut_short.discard(path)
+    except OSError:
+        _cut_short.add(path)
+        raise
     finally:
         os.close(descriptor)
 

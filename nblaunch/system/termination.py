@@ -30,6 +30,7 @@ class Termination:
             if process not in self._warned:
                 self._warned.add(process)
                 process.send(signal.SIGTERM)
+                process.send(signal.SIGCONT)  # a suspended process would not see it
         return bool(targets)
 
 

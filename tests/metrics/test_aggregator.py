@@ -4,79 +4,19 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from nblaunch.metrics.aggregator import MetricsAggregator, all_points
 from nblaunch.metrics.curves import thin
 from nblaunch.metrics.merging import MAX_NAMES
 from nblaunch.spec.codec import encode
-from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import Mark
-from nblaunch.system.files import append_line, size_of
+from tests.metrics.folders import Job, charted
 from tests.metrics.splits import seeded
 
 
-class Job:
-    """Writes a run folder as ranks do."""
-
-    def __init__(self, path):
-        self.run = RunFolder(path)
-        self.run.create()
-        self.start()
-
-    def start(self, launch=0, attempt=0):
-        for rank in (0, 1):
-            place = {"pid": 1, "born": 0, "host": "a", "node": 0, "local_rank": rank}
-            offsets = {
-                "log_offset": size_of(self.run.log(f"rank-{rank}")),
-                "metrics_offset": size_of(self.run.metrics(rank)),
-            }
-            self.report("started", rank, launch=launch, attempt=attempt, **place, **offsets)
-
-    def report(self, event, rank=0, **fields):
-        append_line(self.run.events(rank), {"event": event, "time": 0, **fields})
-
-    def log(self, points, rank=0, name="loss"):
-        self.log_all([(step, {name: value}) for step, value in points.items()], rank)
-
-    def log_all(self, records, rank=0):
-        with self.run.metrics(rank).open("a") as file:
-            for step, values in records:
-                print(json.dumps({"step": step, "time": 9 + step / 4, "values": values}), file=file)
-
-    def print(self, text, stream="rank-0"):
-        with self.run.log(stream).open("a", newline="") as file:
-            file.write(text)
-
-    def write_events(self, tag, points):
-        writer = EventFileWriter(str(self.run.path / "tb"))
-        for step, value in points.items():
-            summary = Summary(value=[{"tag": tag, "simple_value": value}])
-            writer.add_event(Event(step=step, summary=summary))
-        writer.close()
-        self.report("tensorboard", path=str(next((self.run.path / "tb").iterdir())))
-
-    def summary(self, **options):
-        aggregator = MetricsAggregator(self.run, **options)
-        aggregator.finish()
-        return aggregator.summary(complete=True)
-
-    def points(self):
-        """Every point, which for a short run the summary must have too."""
-        points = all_points(self.run)
-        assert charted(self.summary()) == points
-        return points
-
-
-def charted(summary):
-    return {s.name: dict(zip(s.steps, s.values, strict=True)) for s in summary.series}
-
-
 @pytest.fixture
-def job(folder):
-    return Job(folder / "run")
+def job():
+    return Job.create()
 
 
 def test_a_value_is_the_mean_over_the_ranks_that_logged_the_step(job):
@@ -112,7 +52,7 @@ def test_a_logged_value_that_is_also_printed_at_another_step_counts_once(job, fo
 
 
 def test_tensorboard_beats_the_output_which_stands_in_while_it_lags(job):
-    job.write_events("train/loss", {1: 0.125})
+    job.write_events("train/loss", [(1, 0.125)])
     job.print("loss 0.1\nloss 0.2\n")
     aggregator = MetricsAggregator(job.run)
     aggregator.advance(60)
@@ -128,10 +68,59 @@ def test_a_restart_replaces_the_steps_that_it_repeats(job):
     job.start(attempt=1)
     job.log({2: 2.0})
     job.print("step 2 acc 0.2\n")
-    assert job.points() == {"loss": {1: 3, 2: 2, 3: 9}, "acc": {1: 0.1, 2: 0.2, 3: 0.9}}
+    assert job.points() == {"loss": {1: 3, 2: 2}, "acc": {1: 0.1, 2: 0.2}}
     summary = job.summary()
     assert (summary.step, summary.marks) == (2, (Mark(2, "restart 1"),))
     assert (summary.series[0].last, summary.series[0].first_bad_step) == (2.0, None)
+
+
+def test_a_restart_that_ends_earlier_has_the_last_row(job):
+    job.log(dict.fromkeys(range(1, 11), 9.0))
+    job.log({4: 9.0, 9: 9.0}, name="eval_loss")
+    job.log({1: 9.0, 2: 9.0, 3: 9.0}, name="by_epoch")
+    job.log({0: 9.0}, name="parameters")
+    job.start(attempt=1)
+    job.log({0: 1.0}, name="parameters")
+    assert len(job.points()["loss"]) == 10
+    job.log({5: 1.0, 6: 1.0})
+    job.log({2: 1.0}, name="by_epoch")
+    assert job.points() == {
+        "loss": {1: 9, 2: 9, 3: 9, 4: 9, 5: 1, 6: 1},
+        "eval_loss": {4: 9},
+        "by_epoch": {1: 9, 2: 1},
+        "parameters": {0: 1},
+    }
+    assert [series.last for series in job.summary().series] == [1, 9, 1, 1]
+
+
+def test_a_mean_never_mixes_attempts(job):
+    for rank in (0, 1):
+        job.log({1: 9.0, 2: 9.0, 3: 9.0}, rank)
+    job.start(attempt=1)
+    job.log({1: 1.0, 2: 1.0})
+    job.log({1: 3.0}, rank=1)
+    assert job.points() == {"loss": {1: 2, 2: 1}}
+
+
+ATTEMPTS = st.lists(
+    st.lists(st.tuples(st.integers(0, 1), st.integers(0, 9), st.sampled_from(["loss", "acc"]))),
+    max_size=3,
+)
+
+
+@seeded
+@given(ATTEMPTS)
+def test_a_metric_ends_with_the_last_attempt_that_gave_it(attempts):
+    job, ends = Job.create(), {}
+    for attempt, points in enumerate(attempts, 1):
+        job.start(attempt=attempt)
+        for rank, step, name in points:
+            job.log({step: attempt}, rank, name)
+            ends[name] = max(ends.get(name, (0, 0)), (attempt, step))
+    found = job.points()
+    for name, (attempt, step) in ends.items():
+        if attempt == max(ends.values())[0]:
+            assert max(found[name].items()) == (step, attempt)
 
 
 @pytest.mark.parametrize("first", [0, 1, 3])

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 
 from nblaunch.metrics.output import OutputReader
+from nblaunch.metrics.patterns import MetricPattern
 from tests.metrics.splits import calls, cuts, joined, seeded, split
 
 
@@ -23,7 +24,7 @@ def gather(points):
 
 
 def read(*outputs, patterns=()):
-    reader = OutputReader(patterns)
+    reader = OutputReader([MetricPattern(pattern) for pattern in patterns])
     return gather(p for text in outputs for p in reader.feed(text.encode()) + reader.finish())
 
 
@@ -234,7 +235,7 @@ OUTPUT = joined(
 @given(OUTPUT, cuts)
 def test_any_split_gives_the_same_points(data, sizes):
     def outcome(chunks):
-        reader = OutputReader([r"é(?P<own>\S+)"] * (sizes[0] % 2))
+        reader = OutputReader([MetricPattern(r"é(?P<own>\S+)")] * (sizes[0] % 2))
         points = [point for chunk in chunks for point in reader.feed(chunk)] + reader.finish()
         return repr((points, reader.axis.step, reader.axis.total))
 

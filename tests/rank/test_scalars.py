@@ -17,6 +17,11 @@ def job(rank):
     rank.start()
 
 
+def lost(rank):
+    notices = rank.events("noticed")
+    return " ".join(notice["message"] for notice in notices if notice["kind"] == "data-lost")
+
+
 class FakeGpu:
     def __init__(self):
         self.copies, self.threads = [], set()
@@ -92,7 +97,7 @@ def test_a_cuda_error_loses_only_its_value_and_says_so_once(rank, gpu, capsys):
     log(x=gpu.tensor(2))
     gpu.finish()
     until(lambda: rank.points() == [(0, {"lr": 0.5}), (2, {"x": 2})])
-    assert "on rank 0: CUDA error: out of memory." in rank.notes()
+    assert "on rank 0: CUDA error: out of memory." in lost(rank)
     assert capsys.readouterr().err.count("log() lost x at step") == 1
 
 
@@ -106,7 +111,7 @@ def test_a_copy_that_is_late_holds_up_no_other_and_is_still_written(rank, gpu, m
     until(lambda: rank.points()[2:] == [(2, {"x": 2})])
     gpu.finish()
     until(lambda: rank.points()[3:] == [(0, {"x": 7})])
-    assert rank.notes() == ""
+    assert lost(rank) == ""
 
 
 def test_a_copy_that_never_arrives_is_named_at_the_end(rank, gpu, monkeypatch):
@@ -115,7 +120,7 @@ def test_a_copy_that_never_arrives_is_named_at_the_end(rank, gpu, monkeypatch):
     log(x=1.0)
     metrics.reset()
     assert rank.points() == [(1, {"x": 1})]
-    assert "lost x at step 0 on rank 0: the GPU has failed or is stuck" in rank.notes()
+    assert "lost x at step 0 on rank 0: the GPU has failed or is stuck" in lost(rank)
 
 
 def test_a_cuda_tensor_is_refused_during_a_capture(rank, gpu):

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import nblaunch
+from nblaunch.errors import Failure
+from nblaunch.spec.secrets import MASK, Masker
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import ENDED, State
 from nblaunch.supervisor.state import TRANSITIONS, StateMachine
@@ -50,11 +52,11 @@ def test_a_write_that_failed_is_tried_again(run):
     assert run.status().state == "running"
 
 
-def test_only_the_state_machine_writes_the_status():
+def test_only_the_state_machine_and_a_forced_stop_write_the_status():
     package = Path(nblaunch.__file__).parent
     writes = re.compile(r"write_\w+\([^)]*status_file")
     writers = [file for file in package.rglob("*.py") if writes.search(file.read_text())]
-    assert writers == [package / "supervisor" / "state.py"]
+    assert sorted(writers) == [package / "store/stopping.py", package / "supervisor/state.py"]
 
 
 def test_a_swallowed_error_leaves_one_line_in_the_log(launch):
@@ -89,3 +91,19 @@ def _succeeds(action):
     except FileExistsError:
         return False
     return True
+
+
+def test_every_text_of_the_status_is_masked(run):
+    secret = "correct-horse"
+    failure = Failure("exception", secret, secret, traceback=secret, line=secret)
+    texts = {"detail": secret, "hang": secret, "cold_because": secret, "notes": (secret,)}
+    StateMachine(run, Masker([secret])).set_state("failed", failure=failure, **texts)
+    assert run.status_file.read_text().count(MASK) == 8
+
+
+def test_the_status_has_no_secret_that_a_rank_raised(monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "from-the-kernel")
+    program = "import os; raise ValueError(os.environ['MY_API_KEY'] + ' ' + os.environ['HF_TOKEN'])"
+    job = nblaunch.launch(write("raises.py", program), env={"HF_TOKEN": "from-the-line"}).wait()
+    assert job.run.status().failure.message == f"ValueError: {MASK} {MASK}"
+    assert "from-the" not in job.run.status_file.read_text()
