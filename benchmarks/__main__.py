@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import overhead, startup, viewing
+from benchmarks import overhead, recording, startup, viewing
 from benchmarks.rows import HEADER
 
 GROUPS = {
@@ -16,6 +16,7 @@ GROUPS = {
     "trainer": startup.trainer,
     "load": startup.load_extension,
     "tensor": startup.large_tensor,
+    "record": recording.relaunch,
     "step": overhead.step_time,
     "hooks": overhead.hooks,
     "log": overhead.log_call,

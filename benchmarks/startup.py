@@ -135,14 +135,14 @@ def large_tensor(folder: Path, repeats: int) -> Iterator[str]:
     cells = {"ours": TOUCH, "peer": TOUCH.replace("# load", "big = torch.load('big.pt')")}
     memory: dict[str, list[float]] = {name: [] for name in cells}
     with Kernel(folder) as kernel:
-        kernel.run("import os, shutil, torch\nbig = torch.ones(250_000_000)")
+        kernel.run("import os, torch\nfrom nblaunch.client import cleaning\nbig = torch.ones(250_000_000)")
 
         def measure(name: str) -> float:
             save = "torch.save(big, 'big.pt')\n" if name == "peer" else ""
             magic = f"get_ipython().run_cell({LAUNCH + cells[name]!r}).raise_error()"
             seconds = until_reached(kernel, save + magic)()
             memory[name].append(kernel.value("sum(job.results())"))
-            kernel.run("shutil.rmtree(job.dir)" + ("; os.remove('big.pt')" if save else ""))
+            kernel.run("cleaning.clean([job.id])" + ("; os.remove('big.pt')" if save else ""))
             return seconds
 
         times = in_turn({name: lambda name=name: measure(name) for name in cells}, repeats)

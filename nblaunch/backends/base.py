@@ -74,12 +74,12 @@ class Backend(ABC):
 
     def preview(self, job: JobDefinition) -> Plan:
         """The plan that a dry run or the panel shows."""
-        return self.plan(job.spec_to_plan(), new_run(), os.environ)
+        return self.plan(job.spec_to_plan(), new_run(), job.environ)
 
     def submit(self, job: JobDefinition) -> RunFolder:
         """Write the job's run folder, and start its supervisor."""
         run = new_run()
-        plan = job.checked(self.plan(job.spec_to_plan(), run, os.environ))
+        plan = job.checked(self.plan(job.spec_to_plan(), run, job.environ))
         with creating(run):
             start_job(job, plan, run, cold_because=self.cold_because)
         return run

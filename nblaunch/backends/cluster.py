@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from nblaunch.backends import environment
 from nblaunch.backends.base import TICK, Backend, Driver, ExitStatus
 from nblaunch.backends.local.backend import LocalBackend
 from nblaunch.backends.payload import JobPayload
@@ -23,6 +24,7 @@ from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import Progress
 from nblaunch.system.files import write_record
 from nblaunch.system.log import log_failure
+from nblaunch.system.wakeup import WakeUpTimer
 
 LATE_FAILURES = 1.0  # seconds for the other nodes to report a failure that may have come first
 _READ_NODES_EVERY = 1.0
@@ -81,6 +83,7 @@ def node_payload(
     spec, run, node = for_node(payload.spec, assignment), payload.run, assignment.node
     if spec.options.resume and not spec.options.output_dir:
         spec = spec.updated(output_dir=payload.plan.output_dir)
+    environ = {**environ, **environment.source_variables(replace(payload, node=node))}
     plan = backend_for_target(spec, LocalBackend()).plan(spec, run, environ)
     mask = Masker(known_secrets(spec, environ))
     if plan.errors and not spec.options.no_check:
@@ -98,6 +101,7 @@ def run_node(payload: JobPayload, must_stop: Callable[[], bool]) -> ExitStatus:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
     driver, written = backend_for_target(payload.spec, LocalBackend()).drive(payload), None
+    wake_up = WakeUpTimer()
     while True:
         status = driver.poll()
         if (progress := driver.progress()) != written:
@@ -107,5 +111,6 @@ def run_node(payload: JobPayload, must_stop: Callable[[], bool]) -> ExitStatus:
         if status:
             return status
         time.sleep(TICK)
+        wake_up.renew()
         if signals or must_stop():
             driver.stop()

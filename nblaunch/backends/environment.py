@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nblaunch.backends.payload import JobPayload
+from nblaunch.compat import overlay
+from nblaunch.planning.planner import working_folder
 from nblaunch.spec import variables
 from nblaunch.spec.plan import Plan
 
@@ -18,6 +20,7 @@ CARRIED = ("cloudpickle", "nest_asyncio2")
 _NOT_INHERITED = (
     *("JPY_PARENT_PID", "JPY_SESSION_NAME", "JPY_INTERRUPT_EVENT"),
     *(variables.RUN, variables.LAUNCH, variables.RANK, variables.NODE, variables.CONFIG),
+    *overlay.VARIABLES,
 )
 _MARKS_A_RANK = ("RANK", "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")
 
@@ -48,7 +51,16 @@ def python_path(env: Mapping[str, str]) -> list[str]:
 def for_job(payload: JobPayload) -> dict[str, str]:
     """For the first process of a job on a node: its launcher, or its shell script."""
     own = {variables.RUN: payload.path, variables.NODE: str(payload.node), "PWD": payload.plan.cwd}
+    own |= source_variables(payload)
     return _with_hook({**inherited(payload.environ), **payload.plan.env, **own})
+
+
+def source_variables(payload: JobPayload) -> dict[str, str]:
+    """A bash script may itself change the files that it runs, so it gets them as they are."""
+    env = payload.run.source_variables(working_folder(payload.spec), payload.node)
+    if payload.spec.target.form in ("shell", "program") and not payload.exact:
+        del env[overlay.RECORD]
+    return env
 
 
 def for_launcher(env: Mapping[str, str], plan: Plan, launch: int = 0) -> dict[str, str]:

@@ -21,6 +21,7 @@ class JobPayload:
     cold_because: str = ""  # empty while a warm start is still possible
     node: int = 0  # which node this is, of a job whose supervisor is on another machine
     group_folder: str = ""  # for a cell of a group: the run folder of the job that has the ranks
+    exact: bool = False  # it repeats the recorded files of an earlier job
 
     @property
     def run(self) -> RunFolder:

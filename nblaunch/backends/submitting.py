@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import Protocol
 
 from nblaunch.backends.payload import JobPayload
+from nblaunch.backends.recording import Origin, recording
+from nblaunch.compat import overlay
 from nblaunch.errors import LaunchError, OptionError
 from nblaunch.shipping.contents import GroupHistory
+from nblaunch.spec import variables
 from nblaunch.spec.masking import known_secrets, masked_plan, masked_spec, secrets_of
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.secrets import Masker, fingerprint
 from nblaunch.spec.spec import Spec
-from nblaunch.store.folder import RunFolder, all_runs
+from nblaunch.store.folder import RunFolder, all_runs, home
 from nblaunch.store.job import StoredJob
 from nblaunch.store.records import Manifest
 from nblaunch.system import locks
+from nblaunch.system.blobs import BlobStore
 from nblaunch.system.disk_errors import explain
 from nblaunch.system.files import write_record
 
@@ -28,8 +32,10 @@ _RESERVE_BYTES = 1 << 16
 
 
 class Ship(Protocol):
-    def __call__(self, folder: Path, /, *, history: GroupHistory = ...) -> None:
-        """Write the notebook's code into a new folder."""
+    def __call__(
+        self, folder: Path, /, *, history: GroupHistory = ..., with_buffers: bool = ...
+    ) -> None:
+        """Write the notebook's code into a new folder. It cannot run without its buffers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +48,14 @@ class JobDefinition:
     ship: Ship | None = None
     takes_cores: bool = False
     for_panel: bool = False  # a launch may follow the preview
+    origin: Origin | None = None
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """To plan in. It names the recorded files to run, if they are an earlier job's."""
+        in_a_job = overlay.VARIABLES if variables.RUN in os.environ else ()
+        own = {name: value for name, value in os.environ.items() if name not in in_a_job}
+        return {**own, **self.origin.variables} if self.origin else own
 
     def spec_to_plan(self) -> Spec:
         """With `--resume` and no `--output-dir`, it has the output folder of an earlier job.
@@ -73,6 +87,8 @@ def creating(run: RunFolder) -> Iterator[None]:
         yield
     except BaseException as error:
         shutil.rmtree(run.path, ignore_errors=True)  # a supervisor that has started then stops
+        with contextlib.suppress(OSError):
+            BlobStore.in_home(home()).free_unused()  # they may be what has filled the disk
         if isinstance(error, OSError):
             raise LaunchError(f"Cannot use the run folder {run.path}: {explain(error)}") from None
         raise
@@ -89,15 +105,19 @@ def start_job(
 ) -> None:
     """Fill a new run folder, and pass its lock to a supervisor, so that it is never free."""
     with locks.acquire(run.lock_file) as lock:
+        lock.write(socket.gethostname().encode())  # only there does a free lock prove an end
         run.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might take no room
-        if job.ship:
-            job.ship(run.code)
+        environ = job.environ
+        with recording(job.spec, plan, run, environ, job.origin):
+            if job.ship:
+                job.ship(run.code)
         write_manifest(job, plan, run, default_name)
         payload = JobPayload(
             path=str(run.path),
             spec=job.spec,
             plan=plan,
-            environ=dict(os.environ),
+            environ=environ,
+            exact=overlay.RECORD in environ,
             umask=_umask(),
             takes_cores=job.takes_cores,
             cold_because="--cold was given" if job.spec.options.cold else cold_because,
@@ -108,16 +128,17 @@ def start_job(
 
 def write_manifest(job: JobDefinition, plan: Plan, run: RunFolder, default_name: str = "") -> None:
     secrets = known_secrets(job.spec, os.environ)
+    in_code = job.spec.target.code.fingerprints if job.spec.target.code else ()
     program = Path(plan.entry or job.spec.target.entry).name.removesuffix(".py").removesuffix(".sh")
     manifest = Manifest(
         id=run.path.name,
-        name=job.spec.options.name or default_name or program,
+        name=Masker(secrets)(job.spec.options.name or default_name or program),
         created=time.time(),
         host=socket.gethostname(),
         spec=masked_spec(job.spec, Masker(secrets)),
         plan=masked_plan(plan, Masker(secrets)),
         masked=tuple(secrets_of(job.spec)),
-        fingerprints=tuple(sorted(map(fingerprint, secrets))),
+        fingerprints=tuple(sorted({*map(fingerprint, secrets), *in_code})),
         lineage=job.lineage,
     )
     write_record(run.manifest_file, manifest)

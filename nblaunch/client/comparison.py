@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import bisect
-import difflib
 import math
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nblaunch.client.code_diff import code_diff
 from nblaunch.client.job import Job
 from nblaunch.client.listing import attach
 from nblaunch.client.viewer import Viewable
 from nblaunch.errors import OptionError
+from nblaunch.metrics.names import find_name
 from nblaunch.spec.options import nearest
 from nblaunch.spec.problems import count
 from nblaunch.spec.values import parse_literal
 from nblaunch.store.records import Series
 
 if TYPE_CHECKING:
-    from nblaunch.metrics.exact import ExactMetrics
+    from nblaunch.metrics.exact import ExactCurve, ExactMetrics
 
 _NO_PART_OF_THE_RUN = ("name", "wait", "output_dir")
 _READING = threading.Lock()  # a view ranks the jobs too, in a thread of its own
@@ -61,7 +62,7 @@ class Comparison(Viewable):
         if names := " and ".join(self.without_effect()):
             note = f"No job is best, since {names} had no effect. A job's own view says why."
             return Ranking(None, {}, note=note)
-        found = {job: s for job in self.jobs for s in job.summary().series if s.name == self.metric}
+        found = {job: series for job in self.jobs if (series := self._series(job))}
         if not found:
             return Ranking(None, {}, note=self._unknown_metric())
         found = {j: s for j, s in found.items() if j.state != "failed" and math.isfinite(s.last)}
@@ -94,38 +95,41 @@ class Comparison(Viewable):
         return {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
 
     def code_differences(self) -> str:
-        """A unified diff from the first job's code to each other version."""
-        sources = {job: job.manifest.spec.target.source or "" for job in self.jobs}
-        same_function = len(set(sources.values())) == 1
-        versions: dict[str, Job] = {}
-        for job, source in sources.items():
-            with_definitions = same_function or job.manifest.spec.target.form != "function"
-            versions.setdefault(job.mask(_code(job)) if with_definitions else source, job)
-        (base, first), *others = versions.items()
-        return "\n".join(
-            line
-            for code, job in others
-            for line in difflib.unified_diff(
-                base.splitlines(), code.splitlines(), _title(first), _title(job), lineterm="", n=1
-            )
-        )
+        """A unified diff from the first job to the others: code, arguments, files and packages."""
+        return code_diff(self.jobs)
+
+    def _series(self, job: Job) -> Series | None:
+        """The summary's, unless that lacks the metric or the last of the job's output."""
+        ended, summary = job.ended, job.summary()
+        charted = {series.name: series for series in summary.series}
+        name = find_name(self.metric, charted)
+        if (name or not summary.more_names) and (summary.complete or not ended):
+            return charted[name] if name else None
+        if not (curve := self._exact_curve(job)):
+            return None
+        step, last = int(curve.steps[-1]), float(curve.values[-1])
+        return Series(name=self.metric, steps=[step], values=[last], last=last)
 
     def _value_at(self, job: Job, series: Series, step: int) -> float:
         """The latest value up to this step."""
-        points: Any = series
-        if series.thinned and step not in series.steps:
-            with _READING:
-                if job not in self._exact or not self._exact[job].has([series.name]):
-                    self._exact[job] = job.exact_metrics([series.name])
-                self._exact[job].advance(job.settled)
-                points = self._exact[job].curve(series.name)
+        points = self._exact_curve(job) if series.thinned and step not in series.steps else series
         index = bisect.bisect_right(points.steps, step) if points else 0
-        return float(points.values[index - 1]) if index else math.nan
+        return float(points.values[index - 1]) if points and index else math.nan
+
+    def _exact_curve(self, job: Job) -> ExactCurve | None:
+        with _READING:
+            if job not in self._exact or not self._exact[job].has([self.metric]):
+                self._exact[job] = job.exact_metrics([self.metric])
+            exact = self._exact[job]
+            exact.advance(job.ended)
+            name = find_name(self.metric, exact.names)
+            return exact.curve(name) if name else None
 
     def _unknown_metric(self) -> str:
         summaries = [job.summary() for job in self.jobs]
         names = dict.fromkeys(series.name for summary in summaries for series in summary.series)
-        if not names or any(self.metric in summary.other_names for summary in summaries):
+        names |= dict.fromkeys(name for summary in summaries for name in summary.other_names)
+        if not names:
             return ""
         near = nearest(self.metric, names)
         hint = f"Did you mean {near}?" if near else f"They have {', '.join([*names][:8])}."
@@ -166,15 +170,3 @@ def _settings(job: Job) -> dict[str, Any]:
         elif name not in _NO_PART_OF_THE_RUN:
             settings[name] = value
     return settings
-
-
-def _code(job: Job) -> str:
-    """With the definitions from earlier cells that it reached."""
-    from nblaunch.shipping.contents import shipped_text
-
-    target = job.manifest.spec.target
-    return shipped_text(job.run.code) if job.run.code.exists() else target.source or ""
-
-
-def _title(job: Job) -> str:
-    return f"{job.name} ({job.id})"

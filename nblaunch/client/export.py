@@ -10,16 +10,21 @@ from pathlib import Path
 
 from nblaunch.backends import environment
 from nblaunch.backends.registry import backend_for
+from nblaunch.client.export_sources import HOOK, RECORD, ExportedSources
+from nblaunch.compat import overlay
 from nblaunch.errors import LaunchError
 from nblaunch.launchers import slurm
+from nblaunch.shipping.contents import CodeManifest
 from nblaunch.shipping.standalone import TRAIN, write_standalone
 from nblaunch.spec import variables
 from nblaunch.spec.line import option_words
 from nblaunch.spec.rank_config import RankConfig
-from nblaunch.spec.secrets import MASK, SHORTEST, is_secret, secrets_in
+from nblaunch.spec.secrets import MASK, SHORTEST, is_secret_string, secrets_in
 from nblaunch.spec.shellwords import Quoter, variable_for
 from nblaunch.store.events import Applied
 from nblaunch.store.job import StoredJob
+from nblaunch.store.provenance import CodeRecord, name_of, read_code_record
+from nblaunch.system.cwd import absolute
 
 _HERE = "\1"  # stands for the export's folder until a word is quoted
 _SCRIPT = "script.sh"
@@ -29,7 +34,7 @@ _UNSET = "set this variable. The job was given a secret here, which is not expor
 
 
 def export(job: StoredJob, path: Path) -> Path:
-    folder = path.expanduser().absolute()
+    folder = absolute(path)
     job.run.manifest()  # it raises if the run folder has been deleted
     if job.spec.options.group:
         raise LaunchError(
@@ -62,17 +67,23 @@ class _Export:
         self._python = self._plan.command[0] if self._direct else sys.executable
         self._quote = Quoter({_HERE: "here", str(job.run.configs): "configs", _RANK: "rank"})
         self._config = RankConfig.from_env(self._plan.env)
+        record = read_code_record(job.run) or _todays_modules(job)
+        roots = CodeManifest.read(job.run.code).path if self._spec.target.shipped else []
+        self._sources, self._has_files = ExportedSources(record, roots), bool(record.files)
         self._hidden: dict[str, str] = {}  # variables by the secret in the code that each replaces
 
     def write(self) -> None:
-        target = self._spec.target
+        target, mask = self._spec.target, self._job.mask
+        self._sources.write(self._folder, mask, self._hide, self._quote)
         if target.shipped:
             code, inline = self._job.run.code, not self._config.variables
-            write_standalone(code, target.source or "", self._folder, self._hide, inline)
+            write_standalone(code, target.source or "", self._folder, self._require, mask, inline)
         elif target.source is not None:
             (self._folder / _SCRIPT).write_text(self._quote.script(target.source), encoding="utf-8")
         body = list(self._launcher_lines() if self._direct else self._nblaunch_lines())
         checks = [f': "${{{name}:?{_UNSET}}}"' for name in self._quote.needed]
+        if others := [name for name in self._hidden.values() if name not in self._quote.needed]:
+            checks.append(f"# The recorded Python files read secrets from: {', '.join(others)}")
         lines = [*self._opening(), *checks, "", *body, ""]
         run = self._folder / "run.sh"
         run.write_text("\n".join(lines), encoding="utf-8", errors="surrogateescape")
@@ -100,7 +111,12 @@ class _Export:
         yield f"program={shlex.quote(self._python)}\nworkdir={cwd}"
         if self._spec.target.shipped:
             yield "[[ -d $workdir ]] || workdir=$here"
+        elif (self._folder / self._sources.workdir).is_dir():
+            yield f"[[ -d $workdir ]] || workdir=$here/{shlex.quote(self._sources.workdir)}"
         yield 'cd -- "${WORKDIR:-$workdir}"'
+        if self._has_files:
+            yield "# Python reads the recorded files in this folder in place of the originals."
+            yield f"export {overlay.RECORD}=$here/{RECORD} {overlay.ROOT}=$PWD"
 
     def _launcher_lines(self) -> Iterator[str]:
         plan, quote = self._plan, self._quote
@@ -130,6 +146,9 @@ class _Export:
         if needs_hooks:
             yield f"export {variables.LAUNCH}=0"
             yield 'export PYTHONPATH="$rank/hook${PYTHONPATH:+:$PYTHONPATH}"'
+        elif self._has_files and not options.python:
+            self._sources.write_hook(self._folder)
+            yield f'export PYTHONPATH="$here/{HOOK}${{PYTHONPATH:+:$PYTHONPATH}}"'
 
     def _nblaunch_lines(self) -> Iterator[str]:
         target, options = self._spec.target, self._spec.options
@@ -183,16 +202,30 @@ class _Export:
             else:
                 yield f"export {shlex.quote(name)}={self._quote.word(value, f'{name}=')}"
 
+    def _require(self, text: str, name: str) -> str | None:
+        """As `_hide`, for code that surely runs: run.sh checks that the variable is set."""
+        variable = self._hide(text, name)
+        return variable and self._quote.need(variable)
+
     def _hide(self, text: str, name: str) -> str | None:
-        if text not in self._hidden and SHORTEST <= len(text) <= 4096 and " " not in text:
-            named = name.isupper() and is_secret(name, text)
-            if named or secrets_in({"": text}) or self._job.mask(text) == MASK:
-                own = next((k for k, v in secrets_in(os.environ).items() if v == text), name)
-                variable = variable_for(own)
-                if variable in self._hidden.values():
-                    variable += f"_{len(self._hidden) + 1}"
-                self._hidden[text] = self._quote.need(variable)
+        is_one_value = SHORTEST <= len(text) <= 4096 and text.count(" ") < 3
+        if text in self._hidden or not is_one_value:
+            return self._hidden.get(text)
+        if is_secret_string(name, text) or self._job.mask.certain(text) != text:
+            own = next((k for k, v in secrets_in(os.environ).items() if v == text), name)
+            variable = variable_for(own)
+            if variable in self._hidden.values():
+                variable += f"_{len(self._hidden) + 1}"
+            self._hidden[text] = variable
         return self._hidden.get(text)
+
+
+def _todays_modules(job: StoredJob) -> CodeRecord:
+    """For a job of a release that kept no record."""
+    root = os.path.realpath(job.manifest.plan.cwd)
+    modules = CodeManifest.read(job.run.code).local_modules() if job.spec.target.shipped else []
+    files = {name_of(overlay.canonical(str(file)), root): file.read_bytes() for file in modules}
+    return CodeRecord(root=root, files=files, packages={}, commit=None, diff=None)
 
 
 def _comment(text: str) -> str:

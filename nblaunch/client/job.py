@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from nblaunch.client import reruns, viewer
-from nblaunch.client.batch_search import estimate_for, search_if_auto
+from nblaunch.client.batch_search import search_if_auto
 from nblaunch.client.known_estimates import save_for_job
 from nblaunch.client.logs import read_logs
 from nblaunch.client.provenance import provenance
+from nblaunch.client.search_by_estimates import estimate_for
 from nblaunch.client.submission import Submission
 from nblaunch.diagnosis.notices import Notice, find_notices
 from nblaunch.diagnosis.observed import Observed, TrainingReports
@@ -115,10 +116,7 @@ class Job(StoredJob, viewer.Viewable):
     @property
     def notices(self) -> list[Notice]:
         """The mistakes found so far that raise no error, each with `kind` and `message`."""
-        has_trained = self.state == "succeeded" or bool(self._written_summary().series)
-        options, plan = self.manifest.spec.options, self.manifest.plan
-        found = find_notices(self.run, options, plan, self.ranks(), has_trained)
-        return [replace(notice, message=self.mask(notice.message)) for notice in found]
+        return self.notices_in(TrainingReports(self.run, self.ranks()))
 
     def timing(self) -> pandas.DataFrame:
         """By rank, the median seconds of a `step`, and of its `data` and `optimizer` parts."""
@@ -199,6 +197,12 @@ class Job(StoredJob, viewer.Viewable):
     def settled(self) -> bool:
         """Whether the job has ended and its summary is final."""
         return self.ended and self.summary().complete
+
+    def notices_in(self, training: TrainingReports) -> list[Notice]:
+        has_trained = self.state == "succeeded" or bool(self._written_summary().series)
+        options, plan = self.manifest.spec.options, self.manifest.plan
+        found = find_notices(training, options, plan, self.ranks(), has_trained)
+        return [replace(notice, message=self.mask(notice.message)) for notice in found]
 
     def output(self, entry: OutputEntry) -> Output:
         output = entry.load(self.run)

@@ -7,15 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nblaunch.backends.recording import Origin
 from nblaunch.backends.submitting import Ship
 from nblaunch.client.submission import Submission, options_of
 from nblaunch.errors import LaunchError, OptionError
+from nblaunch.planning.planner import working_folder
 from nblaunch.spec.secrets import MASK, fingerprint
 from nblaunch.spec.spec import Spec
 from nblaunch.store.job import StoredJob
+from nblaunch.store.provenance import read_code_record
 
 
-def resubmission(job: StoredJob, keywords: Mapping[str, Any]) -> Submission:
+def resubmission(job: StoredJob, keywords: Mapping[str, Any], exact: bool = False) -> Submission:
     job.run.manifest()  # it raises if the folder has been deleted
     if job.spec.is_group:
         raise OptionError(f"To start group {job.name} again, run its first cell again.")
@@ -24,7 +27,21 @@ def resubmission(job: StoredJob, keywords: Mapping[str, Any]) -> Submission:
         options = replace(options, output_dir=job.output_dir)
     submission = Submission(_with_secrets(job, replace(job.spec, options=options)), code_of(job))
     submission.lineage = job.manifest.lineage
+    submission.origin = origin_of(job, submission.spec, exact)
     return submission
+
+
+def origin_of(job: StoredJob, spec: Spec, exact: bool) -> Origin | None:
+    """For a launch of `spec` that repeats the job. With `exact`, it runs the recorded files."""
+    if record := read_code_record(job.run):
+        variables = job.run.source_variables(working_folder(spec), node=0) if exact else {}
+        return Origin(job.id, record, variables)
+    if exact:
+        raise LaunchError(
+            f"Job {job.name} has no record of its files: an earlier version of nblaunch launched "
+            "it. job.rerun() runs today's files."
+        )
+    return None
 
 
 def code_of(job: StoredJob) -> Ship | None:
@@ -36,8 +53,9 @@ def code_of(job: StoredJob) -> Ship | None:
         except OSError:
             shutil.copy2(source, copy)
 
-    def ship(folder: Path, **_: object) -> None:
-        shutil.copytree(job.run.code, folder, copy_function=link_or_copy)
+    def ship(folder: Path, with_buffers: bool = True, **_: object) -> None:
+        left_out = None if with_buffers else shutil.ignore_patterns("*.bin")
+        shutil.copytree(job.run.code, folder, copy_function=link_or_copy, ignore=left_out)
 
     return ship if job.run.code.exists() else None
 

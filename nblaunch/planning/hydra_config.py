@@ -9,14 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nblaunch.compat import overlay
 from nblaunch.planning.declared_flags import literal
 from nblaunch.planning.installation import ask_python
 from nblaunch.shipping.syntax import parse_statements
 
 # Only Hydra knows what its defaults lists and packages compose to, so the job's Python is asked.
 _COMPOSE = """
-import json, sys
-folder, name, overrides = json.loads({!r})
+import json, runpy, sys
+folder, name, overrides, overlay, record = json.loads({!r})
+if record:
+    runpy.run_path(overlay, run_name="sitecustomize")
 files, config = [folder], None
 def record(event, args):
     if event == "open" and str(args[0]).endswith(".yaml"):
@@ -48,7 +51,8 @@ class HydraApp:
         if not (self.folder and self.name and os.path.isdir(self.folder)):
             return None
         overrides = [word for word in words if re.match(r"~|[+\w][^=]*=", word)]
-        key = python, json.dumps([self.folder, self.name, overrides])
+        recorded = overlay.__file__, environ.get(overlay.RECORD)  # for an exact rerun
+        key = python, json.dumps([self.folder, self.name, overrides, *recorded])
         if key not in _composed or _composed[key][1] != _times(list(_composed[key][1])):
             config, files = ask_python(python, _COMPOSE.format(key[1]), environ) or (None, [])
             _composed[key] = config, _times(files)

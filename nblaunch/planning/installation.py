@@ -71,6 +71,8 @@ def find_module(module: str, folders: list[str]) -> str | None:
         # The import system's listing of a folder can be older than a file that was just written.
         if folders and os.path.exists(file := os.path.join(folders[0], f"{part}.py")):
             origin, folders = file, []
+        elif folders and os.path.exists(file := os.path.join(folders[0], part, "__init__.py")):
+            origin, folders = file, [os.path.dirname(file)]
         elif part and (spec := PathFinder.find_spec(part, folders)):
             origin, folders = spec.origin or "", list(spec.submodule_search_locations or ())
         else:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
+from nblaunch.compat.overlay import Overlay
 from nblaunch.dialects import sources
 from nblaunch.dialects.dialect import Context, Refused
 from nblaunch.dialects.rewriting import Accumulation, RewriteResult, rewrite
@@ -39,7 +40,8 @@ _GUESSED_ACCUMULATION = (
 
 def make_plan(spec: Spec, machine: Machine, run: RunFolder, environ: Mapping[str, str]) -> Plan:
     """Returns the plan. `run` need not exist yet. `environ` is the caller's, without `--env`."""
-    return _Planner(spec, machine, run, {**environ, **spec.options.env}).plan()
+    with Overlay(environ).for_this_thread():
+        return _Planner(spec, machine, run, {**environ, **spec.options.env}).plan()
 
 
 def working_folder(spec: Spec) -> str:

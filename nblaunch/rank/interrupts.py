@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from types import FrameType
 
+from nblaunch.compat import profiler
 from nblaunch.compat.stdlib import after_import
 from nblaunch.compat.torch import collective_counts, watch_transfers
 from nblaunch.shipping.running import is_executing
@@ -26,6 +27,8 @@ _C10D = "torch.distributed.distributed_c10d"
 _POLL_INTERVAL = 0.05  # seconds
 _COLLECTIVE_TIMEOUT = 2.0  # seconds for which a rank continues in order to reach a collective
 _IMPORT_SYSTEM = importlib.__import__.__globals__["__name__"]  # the module that runs imports
+# An import would break, and so would DDP if its backward pass ended in the hook that times it.
+_UNINTERRUPTED = (__name__, _IMPORT_SYSTEM, profiler.__name__)
 
 
 class _Transfers:
@@ -133,8 +136,8 @@ class CellInterrupter:
 
 
 def _may_raise(frame: FrameType | None) -> bool:
-    """Whether the frame runs for the cell's code, and not for an import, which would break."""
-    while frame and frame.f_globals.get("__name__") not in (__name__, _IMPORT_SYSTEM):
+    """Whether the frame runs for the cell's code, and not for something that would break."""
+    while frame and frame.f_globals.get("__name__") not in _UNINTERRUPTED:
         if is_executing(frame):
             return True
         frame = frame.f_back

@@ -16,9 +16,11 @@ def main() -> None:
     import ast
     from importlib.machinery import SourceFileLoader
 
+    from nblaunch.compat import overlay
     from nblaunch.rank.hooks import variable_edits
     from nblaunch.shipping.running import clear_main
 
+    overlay.install().before_running(path)
     loader, namespace = SourceFileLoader("__main__", path), globals()
     tree = variable_edits().edit_tree(ast.parse(loader.get_data(path), path), sys.argv[0])
     code = compile(tree, path, "exec", dont_inherit=True)

@@ -24,6 +24,7 @@ class CodeManifest:
     function: bool = False  # the pickles are a function and its arguments, not a cell's globals
     future_flags: int = 0
     pickles: int = 0  # how many files
+    before_function: int = 0  # how many of them hold values that the later ones refer to
     path_before: list[str] = field(default_factory=list)  # the kernel's additions to sys.path
     path_after: list[str] = field(default_factory=list)
     packages: list[str] = field(default_factory=list)  # top-level, imported or referred to

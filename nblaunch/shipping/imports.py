@@ -27,9 +27,20 @@ def imported_names(source: str) -> tuple[str, ...]:
     # Parsing is slow, and most of a file comes after its last import.
     rest = _DEFINITION.search(source, source.rfind("import"))
     statements = parse_statements(source[: rest.start()] if rest else source)
-    if statements is None:
-        texts = _IMPORT_STATEMENT.findall(source)
-        statements = [statement for text in texts for statement in parse_statements(text) or ()]
+    return scanned_imports(source) if statements is None else _names_in(statements)
+
+
+def scanned_imports(text: str) -> tuple[str, ...]:
+    """As `imported_names`, but far quicker, and an import in a comment or a string counts too."""
+    return tuple(name for found in _IMPORT_STATEMENT.findall(text) for name in _of_statement(found))
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_statement(text: str) -> tuple[str, ...]:
+    return _names_in(parse_statements(text) or [])
+
+
+def _names_in(statements: list[ast.stmt]) -> tuple[str, ...]:
     names = []
     for node in ast.walk(ast.Module(statements, [])):
         if isinstance(node, ast.Import):
@@ -57,7 +68,7 @@ def user_files(
     how many folders above an importing file are searched too, for code that extends `sys.path`.
     """
     pending, visited = deque(files), set()
-    find = package_files if entire_packages else _module_files
+    find = _package_files if entire_packages else _module_files
 
     @functools.cache  # so that each search is made once
     def search(name: str, *folders: Path) -> None:
@@ -86,7 +97,7 @@ def user_files(
                 follow(name, above)
 
 
-def package_files(package: str, roots: Sequence[Path]) -> list[Path]:
+def _package_files(package: str, roots: Sequence[Path]) -> list[Path]:
     """Returns all source files of a top-level module or package, if it is in one of the roots."""
     if file := _source_file(package, roots):
         return list(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]

@@ -13,6 +13,7 @@ from typing import Any
 
 from nblaunch.errors import LaunchError
 from nblaunch.shipping import bytecode, definitions, library_settings, patches, trackers
+from nblaunch.shipping.bulky import bulky_values
 from nblaunch.shipping.contents import CELL, NO_HISTORY, CodeManifest, GroupHistory
 from nblaunch.shipping.dataflow import NameRead, analyze_cell
 from nblaunch.shipping.global_hooks import KernelHooks
@@ -70,11 +71,16 @@ def pack_function(
     """Ships a call of `function(*args)`."""
     scope = getattr(function, "__globals__", {})
     namespace = scope if scope.get("__name__") == "__main__" else definitions.main_namespace()
-    with _packing(folder, namespace, CodeManifest(function=True), history, with_buffers) as packer:
+    # The ranks of a group may be of an earlier release, which expects the function first.
+    bulky = bulky_values(function, args) if history is NO_HISTORY else []
+    manifest = CodeManifest(function=True, before_function=len(bulky))
+    with _packing(folder, namespace, manifest, history, with_buffers) as packer:
         (folder / CELL).touch()
         if code := getattr(function, "__code__", None):
             packer.sources.files[code.co_filename] = CELL
             packer.sources.add_code(code)
+        for name, value in bulky:
+            packer.add(name, value, value)
         packer.add(getattr(function, "__name__", "function"), function, function)
         packer.add("args", tuple(args), tuple(args))
 

@@ -67,6 +67,7 @@ def restore(folder: str | os.PathLike[str], protected: Container[str] = ()) -> l
         namespace.pop(name, None)
     before = dict(namespace)
     values, missing = _load_values(manifest, context)
+    del values[: manifest.before_function]
     for names in values[2:] if manifest.function else values:
         if type(names) is dict:  # the others have done their work by being loaded
             context.set_globals(names)

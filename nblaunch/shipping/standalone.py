@@ -14,8 +14,9 @@ from pathlib import Path
 
 from nblaunch.shipping.contents import CELL, CodeManifest
 from nblaunch.shipping.syntax import compile_node, parse_statements
+from nblaunch.spec.secrets import Masker
 
-TRAIN = "train.py"
+TRAIN, MODULES = "train.py", Path("modules")
 
 # Takes a string and the name that it is assigned to. If the string is a secret, returns the
 # environment variable to read it from.
@@ -44,7 +45,7 @@ main()
 
 
 def write_standalone(
-    code: Path, source: str, folder: Path, variable_for: SecretVariable, inline: bool = True
+    code: Path, source: str, folder: Path, variable_for: SecretVariable, mask: Masker, inline: bool
 ) -> None:
     """Exports the code folder `code` to `folder`. `source` is the text of a shipped function.
 
@@ -53,15 +54,10 @@ def write_standalone(
     manifest, data = CodeManifest.read(code), folder / "data"
     shutil.copytree(code, data, ignore=shutil.ignore_patterns("*.pickle", "__pycache__"))
     for name in (*manifest.sources, CELL):
-        text = _source_without_secrets((code / name).read_text(encoding="utf-8"), variable_for)
+        text = source_without_secrets((code / name).read_text(encoding="utf-8"), variable_for, mask)
         (data / name).write_text(text, encoding="utf-8")
     for part in code.glob("*.pickle"):
         (data / part.name).write_bytes(_pickle_without_secrets(part, variable_for))
-    for file in manifest.local_modules():
-        root = max((r for r in manifest.path if r in file.parents), key=lambda r: len(r.parts))
-        copy = folder / "modules" / file.relative_to(root)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
     replace(manifest, path_before=[], path_after=list(map(str, manifest.path))).write(data)
     text = source if manifest.function else (data / CELL).read_text(encoding="utf-8")
     (folder / TRAIN).write_text(_script_text(text, manifest, inline), encoding="utf-8")
@@ -85,26 +81,51 @@ def _fits_a_script(cell: str) -> bool:
     return not awaits and "from __future__" not in cell
 
 
-def _source_without_secrets(text: str, variable_for: SecretVariable) -> str:
-    """Replaces each secret string by a look-up of its environment variable."""
-    nodes = list(ast.walk(ast.Module(parse_statements(text) or [], [])))
-    names = {}
+def source_without_secrets(text: str, variable_for: SecretVariable, mask: Masker) -> str:
+    """Replaces each secret string by a look-up of its environment variable.
+
+    A secret that is no string of its own, as in a comment or an f-string, is masked.
+    """
+    bom = "\ufeff" if text.startswith("\ufeff") else ""
+    nodes = list(ast.walk(ast.Module(parse_statements(text.removeprefix(bom)) or [], [])))
+    names = _names_of_values(nodes)
+    in_fstrings = {part for n in nodes if isinstance(n, ast.JoinedStr) for part in ast.walk(n)}
+    strings = {
+        node: node.value
+        for node in nodes
+        if isinstance(node, ast.Constant)
+        and isinstance(node.value, str)
+        and node not in in_fstrings
+    }
+    variables = {
+        value: variable
+        for node, value in strings.items()
+        if (variable := variable_for(value, names.get(node, "")))
+    }
+    lines = text.removeprefix(bom).encode(errors="surrogateescape").splitlines(keepends=True)
+    for node in sorted(strings, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        if variable := variables.get(strings[node]):
+            first, end = node.lineno - 1, node.end_lineno or node.lineno
+            lookup = f'__import__("os").environ["{variable}"]'.encode()
+            rest = lines[end - 1][node.end_col_offset :]
+            lines[first:end] = [lines[first][: node.col_offset] + lookup + rest]
+    return mask.certain(bom + b"".join(lines).decode(errors="surrogateescape"))
+
+
+def _names_of_values(nodes: list[ast.AST]) -> dict[ast.AST, str]:
+    """The variable, keyword or key that each value is given to."""
+    names: dict[ast.AST, str] = {}
     for node in nodes:
         if isinstance(node, ast.keyword):
             names[node.value] = node.arg or ""
-        elif isinstance(node, ast.Assign):
-            target = node.targets[0]
+        elif isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            names |= {value: ast.unparse(key).strip("'") for key, value in pairs if key}
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             key = target.slice if isinstance(target, ast.Subscript) else target
             names[node.value] = ast.unparse(key).strip("'")
-    in_fstrings = {part for n in nodes if isinstance(n, ast.JoinedStr) for part in n.values}
-    for node in nodes:
-        if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
-            continue
-        if node not in in_fstrings and (variable := variable_for(node.value, names.get(node, ""))):
-            for quote in "'\"":
-                literal = f"{quote}{node.value}{quote}"
-                text = text.replace(literal, f'__import__("os").environ["{variable}"]')
-    return text
+    return names
 
 
 def _pickle_without_secrets(path: Path, variable_for: SecretVariable) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from nblaunch.spec.secrets import MASK, is_secret
 
-_NAME_BEFORE = re.compile(r"""([A-Za-z_][\w.-]*)["']?(?:=|:? +)["']?[^\s"'=]*$""")
+_NAME_BEFORE = re.compile(r"""([A-Za-z_][\w.-]*)["']?(?: *[=:] *| +)["']?[^\s"'=]*$""")
 _MARKER = "\0"  # surrounds the name of a variable; no word can contain it
 
 
@@ -63,6 +63,12 @@ class Quoter:
                 done += part
             lines.append(done)
         return "\n".join(lines)
+
+    def template(self, text: str) -> tuple[str, list[str]]:
+        """Puts `${VARIABLE}` in the place of each secret, and also returns those variables."""
+        parts = self._mark_secrets(text, "").split(_MARKER)
+        filled = (f"${{{part}}}" if index % 2 else part for index, part in enumerate(parts))
+        return "".join(filled), parts[1::2]
 
     def _mark_secrets(self, text: str, before: str) -> str:
         done, *rest = text.split(MASK)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, cast, get_args
 
+from nblaunch.compat import overlay
 from nblaunch.errors import LaunchError
 from nblaunch.spec.codec import decode
 from nblaunch.spec.plan import Plan
 from nblaunch.store.records import FORMAT, Manifest, NodeReport, Progress, Status, Summary
+from nblaunch.system.cwd import absolute
 from nblaunch.system.files import Below, read_record
 
 _SUBFOLDERS = ("events", "launches", "logs", "metrics", "nodes", "requests", "results", "stacks")
@@ -31,8 +33,10 @@ class RunFolder:
     reserve = Below("reserve")  # deleted to make room for the last status on a full disk
     code = Below("code")  # the shipped cell or function
     provenance_file = Below("provenance.json")
-    sources = Below("sources")  # the user's files as they were at the launch
+    sources = Below("sources.jsonl")  # the user's files as they were at the launch
+    git_diff = Below("git.diff")
     estimate_file = Below("estimate.json")  # if the memory was estimated for these settings
+    batch_search_file = Below("batch-search.json")  # how `--batch-size auto` found its answer
     configs = Below("configs")  # changed copies of the user's config files
     log_order = Below("logs/order.jsonl")  # lines of {"stream", "size"}: how the logs interleave
     # Lines of {"launch", "step", "time"}: when the supervisor read a step in printed text.
@@ -98,6 +102,18 @@ class RunFolder:
     def fingerprints_file(self, node: int = 0) -> Path:
         """Lines of {"fingerprints"}: of the secrets that a shell script has shown as it ran."""
         return self.path / "launches" / f"fingerprints-{node}.jsonl"
+
+    def added_sources(self, node: int) -> Path:
+        """What a node's ranks have added to the record of the user's files."""
+        return self.path / "launches" / f"sources-{node}.jsonl"
+
+    def added_sources_files(self) -> list[Path]:
+        return list(map(self.added_sources, self._numbered("launches", r"sources-(\d+)\.jsonl")))
+
+    def source_variables(self, root: str, node: int) -> dict[str, str]:
+        """By these, a Python that works in the folder `root` reads the recorded files."""
+        paths = {overlay.RECORD: self.sources, overlay.ADDITIONS: self.added_sources(node)}
+        return {name: str(path) for name, path in paths.items()} | {overlay.ROOT: root}
 
     def shims(self, node: int) -> Path:
         """The folder that comes first on a shell script's PATH."""
@@ -194,7 +210,7 @@ class RunFolder:
 
 def home() -> Path:
     if chosen := os.environ.get("NBLAUNCH_HOME"):
-        return Path(chosen).expanduser().absolute()
+        return absolute(Path(chosen))
     import platformdirs
 
     return platformdirs.user_state_path("nblaunch")

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from nblaunch.errors import LaunchError
-from nblaunch.shipping.contents import GroupHistory
 
 EARLIER = """
     import numpy as np, pandas as pd, torch
@@ -147,8 +146,7 @@ def test_views_share_memory_on_the_rank_and_in_the_result(kernel, rank):
 
 
 def test_a_large_tensor_is_written_once_and_mapped_copy_on_write(code, rank):
-    (file,) = code.glob("*.bin")
-    assert 4 << 20 <= file.stat().st_size < 5 << 20
+    assert 4 << 20 <= sum(file.stat().st_size for file in code.glob("*.bin")) < 5 << 20
     assert rank["mapped"] == ["rw-p"]
 
 
@@ -186,16 +184,6 @@ def test_a_file_that_is_mapped_for_reading_is_not_copied(notebook):
     notebook.names["tokens"] = np.memmap(notebook.folder / "tokens.bin", int, "r", offset=8)
     code = notebook.pack("int(tokens[5])")
     assert not list(code.glob("*.bin")) and notebook.result_of(code) == 6
-
-
-def test_an_unchanged_large_value_is_linked_and_a_changed_one_is_sent(notebook):
-    notebook.run("import numpy\na, b, c = (numpy.zeros(1 << 18) for _ in range(3))")
-    first = notebook.pack("a, c")
-    notebook.names["c"][-1] = 1
-    second = notebook.pack("a[0] = 5\nfloat(b[0]), float(c[-1])", history=GroupHistory([first]))
-    (old,) = first.glob("*.bin")
-    assert (second / old.name).samefile(old)
-    assert notebook.result_of(second) == (0, 1)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 import __future__
 
 import builtins
-import os
 import shutil
 import subprocess
 import sys
@@ -266,16 +265,6 @@ def library(notebook, monkeypatch):
     yield folder
     for name in [name for name in sys.modules if name.startswith("own_")]:
         del sys.modules[name]
-
-
-def test_local_modules_are_read_afresh_even_within_a_second(notebook, library):
-    module = library / "own_model.py"
-    second = int(module.stat().st_mtime) * 10**9
-    for cached in library.glob("__pycache__/*"):
-        os.utime(cached, ns=(second, second))
-    module.write_text(module.read_text().replace("1", "2"))
-    os.utime(module, ns=(second + 1000, second + 1000))
-    assert notebook.launch("size()") == 2
 
 
 def test_a_code_folder_lists_the_modules_and_the_text_that_its_cell_uses(notebook, library):

@@ -58,6 +58,10 @@ class NodeDriver(Driver):
         killed = code < 0 and not self.stopping
         return ExitStatus(code, launcher_killed(-code, self.host) if killed else None)
 
+    def changed_files(self) -> tuple[str, ...]:
+        """The recorded files that the job may have read after they were changed."""
+        return ()
+
     def monitor(self) -> None:
         """Called at each poll while the job runs."""
         self._ranks.kill_stragglers()
@@ -67,7 +71,8 @@ class NodeDriver(Driver):
         if time.monotonic() >= self._next_measure:
             self._next_measure = time.monotonic() + _MEASURE_EVERY
             processes = dict(process.id for process in self.tree.scan())
-            self._publish(usage=self._ranks.usage(self.gpus()), processes=processes)
+            usage = self._ranks.usage(self.gpus())
+            self._publish(usage=usage, processes=processes, changed_files=self.changed_files())
 
     def stop(self) -> None:
         self.stopping = True
@@ -91,6 +96,7 @@ class NodeDriver(Driver):
         self._publish(
             usage={},
             processes={},
+            changed_files=self.changed_files(),
             culled=tuple(self._ranks.killed),
             oom_kills=oom_kills() - self._earlier_oom_kills,
             exit_code=status.code,

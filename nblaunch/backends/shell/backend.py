@@ -10,6 +10,7 @@ from typing import TypeVar
 from nblaunch.backends.base import Backend, Driver
 from nblaunch.backends.local.backend import LocalBackend
 from nblaunch.backends.payload import JobPayload
+from nblaunch.backends.recording import recording
 from nblaunch.backends.shell import protocol
 from nblaunch.backends.shell.runtime import RuntimeDir
 from nblaunch.backends.submitting import JobDefinition, creating, start_job, write_manifest
@@ -71,7 +72,7 @@ class ShellBackend(Backend):
 
     def preview(self, job: JobDefinition) -> Plan:
         spec = job.spec_to_plan()
-        plan = self.plan(spec, new_run(), os.environ)
+        plan = self.plan(spec, new_run(), job.environ)
         if plan.errors:
             return plan
         if not self._found and not self._probe:
@@ -88,9 +89,13 @@ class ShellBackend(Backend):
         probe, self._probe, self._launched = self._probe, None, True
         if probe:
             self._found = self._found or _LATE
+            plan, run = script_plan(job.spec, job.environ), probe.job.run
+            if not probe.job.ended:  # its files may have been edited while it waited
+                with recording(job.spec, plan, run, job.environ, job.origin):
+                    run.sources.unlink(missing_ok=True)
             if probe.release(job.spec.options):
-                write_manifest(job, script_plan(job.spec, os.environ), probe.job.run)
-                return probe.job.run
+                write_manifest(job, plan, run)
+                return run
         return super().submit(job)
 
     def renew(self, spec: Spec) -> None:
@@ -156,7 +161,7 @@ class Probe:
     """A job that runs a bash script as far as its launcher call, and holds it there."""
 
     def __init__(self, job: JobDefinition, cold_because: str) -> None:
-        plan = job.checked(script_plan(job.spec, os.environ))
+        plan = job.checked(script_plan(job.spec, job.environ))
         held = replace(plan, env={**plan.env, variables.HOLD: to_json(ProcessId.of(os.getpid()))})
         with creating(run := new_run()):
             start_job(job, held, run, cold_because=cold_because)

@@ -13,10 +13,12 @@ from nblaunch.backends.local import launcher
 from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.shell.background import wait_limit
+from nblaunch.backends.shell.changes import SourceChanges
 from nblaunch.backends.shell.control import CallRecord, ControlServer
 from nblaunch.backends.shell.failures import failed_lines, program_failure, script_failure
 from nblaunch.backends.shell.output import ScriptOutput, ScriptSecrets
 from nblaunch.backends.shell.runtime import RuntimeDir
+from nblaunch.compat.overlay import Overlay
 from nblaunch.diagnosis.evidence import last_output
 from nblaunch.errors import Failure
 from nblaunch.launchers.invocations import is_launcher_call
@@ -25,6 +27,7 @@ from nblaunch.spec import variables
 from nblaunch.spec.codec import from_json
 from nblaunch.spec.secrets import mask_words
 from nblaunch.system import processes
+from nblaunch.system.files import bytes_of
 from nblaunch.system.log import log_failure
 from nblaunch.system.processes import ProcessId
 from nblaunch.system.termination import Termination
@@ -47,12 +50,13 @@ class ShellDriver(NodeDriver):
         self._runtime = RuntimeDir.create()
         self._env = self._runtime.prepare(payload)
         secrets = ScriptSecrets(self.run.fingerprints_file(payload.node))
-        self._output = ScriptOutput(self.run.log(self._stream), secrets)
+        self._output = ScriptOutput(self.run, self._stream, secrets)
         self._server = ControlServer(payload, self._runtime, self._output)
         self.run.runtime_link(payload.node).unlink(missing_ok=True)
         self.run.runtime_link(payload.node).symlink_to(self._runtime.path)
         holder = payload.plan.env.get(variables.HOLD)
         self._holder = from_json(ProcessId, holder) if holder else None
+        self._changes = SourceChanges(self.run, payload.plan.cwd)
         self._command: list[str] = []
         self._missed: Failure | None = None  # a launcher that could not be taken over
         self._started = self._next_scan = 0.0
@@ -74,7 +78,10 @@ class ShellDriver(NodeDriver):
         plan, target, env = self.payload.plan, self.payload.spec.target, self._env
         command = [_SET_ON_EACH_HOST.sub(lambda m: env.get(m[1], m[0]), w) for w in plan.command]
         script = Path(plan.cwd, target.entry)
-        if target.source is not None:
+        recorded = Overlay(env).recorded(script)  # only an exact rerun is served its files
+        if is_changed := recorded not in (None, bytes_of(script)):
+            self._runtime.cell.write_bytes(recorded or b"")
+        if target.source is not None or is_changed:
             command[command.index(target.entry)] = str(script := self._runtime.cell)
         if target.form == "shell":
             with log_failure("search the script for secrets"):
@@ -87,6 +94,9 @@ class ShellDriver(NodeDriver):
 
     def gpus(self) -> Sequence[str]:
         return self._server.calls[-1].gpus if self._server.calls else ()
+
+    def changed_files(self) -> tuple[str, ...]:
+        return () if self.payload.exact else self._changes.check()
 
     def clean_up(self) -> None:
         self._runtime.remove()

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from nblaunch.backends.shell.failures import BASH_ERROR
 from nblaunch.spec.secrets import fingerprint, secrets_in_words
-from nblaunch.system.files import append_line, open_for_append
+from nblaunch.store.folder import RunFolder
+from nblaunch.store.losses import record_loss
+from nblaunch.system.files import append_line, open_for_append, write_all
 from nblaunch.system.log import log_failure
 
 LONGEST_LINE = 1 << 16
@@ -82,10 +84,10 @@ class ScriptSecrets:
 class ScriptOutput:
     """Copies a pipe to the log. The script never gets the file: `> /dev/stderr` would empty it."""
 
-    def __init__(self, log: Path, secrets: ScriptSecrets) -> None:
+    def __init__(self, run: RunFolder, stream: str, secrets: ScriptSecrets) -> None:
         self.echoes, self.secrets = Echoes(), secrets
         self._errors: collections.deque[str] = collections.deque(maxlen=5)
-        self._log = open_for_append(log)
+        self._run, self._log = run, open_for_append(run.log(stream))
         self._reader, self.writer = os.pipe()
         stat = os.fstat(self.writer)
         self.identity = stat.st_dev, stat.st_ino
@@ -119,5 +121,7 @@ class ScriptOutput:
         self.secrets.search(_TRACED.findall(text))
         if ": line " in text:
             self._errors.extend(match[0] for match in BASH_ERROR.finditer(text))
-        with log_failure("write the script's log"):  # a full disk must not block the script
-            os.write(self._log, data)
+        try:
+            write_all(self._log, data)
+        except OSError as error:  # a full disk must not block the script
+            record_loss(self._run, "logs", error.errno)

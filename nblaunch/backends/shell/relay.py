@@ -9,8 +9,9 @@ from pathlib import Path
 from nblaunch.backends.shell.output import LONGEST_LINE, checksums, split_unfinished
 from nblaunch.backends.shell.protocol import ExpectEchoes
 from nblaunch.store.folder import RunFolder
+from nblaunch.store.losses import record_loss
 from nblaunch.system.channel import Channel
-from nblaunch.system.files import open_for_append
+from nblaunch.system.files import open_for_append, write_all
 from nblaunch.system.log import log_failure
 
 
@@ -71,8 +72,10 @@ class Relay:
     def _copy(self, reader: int, pipe: _Pipe) -> None:
         """Only complete lines are passed on, so that ranks' lines do not mix, and echoes match."""
         if data := os.read(reader, LONGEST_LINE):
-            with log_failure("write a rank's log"):
-                os.write(pipe.log, data)
+            try:
+                write_all(pipe.log, data)
+            except OSError as error:
+                record_loss(self._run, "logs", error.errno)
             lines, pipe.unfinished = split_unfinished(pipe.unfinished + data)
         else:
             self._selector.unregister(reader)

@@ -96,6 +96,7 @@ class SshDriver(ThreadedDriver):
         code = filter(lambda file: file.is_file(), self.run.code.rglob("*"))
         files = {str(file.relative_to(payload.path)): file for file in code}
         files |= {f"bundle{file}": file for file in own.files}
+        files |= {file.name: file for file in (self.run.sources, self.run.provenance_file)}
         forwarded = replace(payload, environ=ssh.forwarded_variables(payload.environ))
 
         def send_job(host: Host) -> tuple[int | None, str]:

@@ -1,7 +1,7 @@
 """Python runs this at start-up in every process of a job, since its folder is first on PYTHONPATH.
 
-It makes nblaunch importable in a Python that does not have it, and attaches a rank to its run
-folder before any of the program's code runs. A Python older than 3.10 runs without either.
+It makes nblaunch importable in a Python that does not have it, has the job's recorded files read,
+and attaches a rank to its run folder. A Python older than 3.10 runs without all that.
 """
 
 from __future__ import annotations
@@ -60,6 +60,10 @@ def may_be_a_ranks_launcher() -> bool:
 
 if sys.version_info >= (3, 10):  # noqa: UP036
     add_package_finders()
+    if "NBLAUNCH_SOURCES" in os.environ:
+        from nblaunch.compat import overlay
+
+        overlay.install()
     if is_rank():
         from nblaunch.rank.bootstrap import attach
 

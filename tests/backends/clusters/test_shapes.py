@@ -25,6 +25,11 @@ def test_a_hostfile_is_read_however_it_was_saved(folder, encoding, old, new):
     assert read_hosts(["hostfile"], folder) == {"gpu-1": 4, "me@10.0.0.2": 4}
 
 
+def test_slots_may_have_spaces_around_the_sign(folder):
+    write("hostfile", "a slots=2\nb slots = 2\n")
+    assert read_hosts(["hostfile"], folder) == {"a": 2, "b": 2}
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -20,6 +20,7 @@ from tests.backends.clusters.training import (
     train,
 )
 from tests.kernels import Kernel
+from tests.speed import assert_a_slow_loader_is_found_and_profiled
 from tests.support import printed, until, write
 
 
@@ -63,8 +64,19 @@ def test_a_cell_has_the_losses_of_one_machine_and_outlives_its_kernel(cluster, f
     assert not any(SECRET in text for text in (*saved, *cluster.calls()))
 
 
+def test_a_slow_loader_on_another_node_is_found_and_profiled():
+    assert_a_slow_loader_is_found_and_profiled(slurm=True, sbatch="--nodes 2")
+
+
 def test_options_reach_a_plain_script_and_its_ranks_are_observed():
     assert_options_reach_a_plain_script(slurm=True, sbatch="--nodes 2")
+
+
+def test_the_nodes_plan_and_run_the_files_of_the_launch(cluster):
+    script = write("train.py", "print('as recorded')")
+    job = nblaunch.launch("train.py", slurm=True, sbatch="--nodes 2")
+    script.unlink()
+    assert [job.wait().logs(rank) for rank in (0, 1)] == ["as recorded\n"] * 2
 
 
 def test_users_text_stays_text(cluster, folder, monkeypatch):

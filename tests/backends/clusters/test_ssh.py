@@ -21,6 +21,7 @@ from tests.backends.clusters.training import (
     train,
 )
 from tests.kernels import Kernel
+from tests.speed import assert_a_slow_loader_is_found_and_profiled
 from tests.support import printed, until, write
 
 SUMMING = """
@@ -114,6 +115,10 @@ class TestACell:
         assert f"What the job wrote on b is in {kept} there." in job.status().notes
         files = [file for file in hosts["b"].file(HOME).rglob("*") if file.is_file()]
         assert sorted(file.parent.name for file in files) == ["board", "home"]
+
+
+def test_a_slow_loader_on_another_node_is_found_and_profiled():
+    assert_a_slow_loader_is_found_and_profiled(hosts="a,b", python=BARE_PYTHON)
 
 
 def test_options_reach_a_plain_script_and_its_ranks_are_observed():
@@ -248,6 +253,17 @@ def test_a_host_runs_our_code_beside_its_own_data(hosts, folder):
     assert "its own" in job.logs()
     assert hosts["a"].file(f"{folder}/data/part").exists()
     assert_no_trace(hosts, "a")
+
+
+def test_an_exact_rerun_gives_the_hosts_the_recorded_files(hosts):
+    write("train.py", "import model\nprint(model.TEXT)")
+    model = write("model.py", "TEXT = 'as recorded'")
+    job = nblaunch.launch("train.py", hosts="a,b", python=BARE_PYTHON).wait()
+    model.unlink()
+    write("train.py", "print('edited')")
+    again = job.rerun(exact=True).wait()
+    assert [again.logs(rank) for rank in (0, 1)] == ["as recorded\n"] * 2
+    assert "torch" in again.provenance["packages"] and again.notices == []
 
 
 def test_a_script_may_be_on_the_hosts_only(hosts):

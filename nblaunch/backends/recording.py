@@ -1,0 +1,135 @@
+"""Records what a job is made of when it is launched: files, packages and the git commit."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from nblaunch.compat import overlay
+from nblaunch.planning.sources import find_sources, packages_of
+from nblaunch.shipping.source_files import MAX_FILE_BYTES, SourceFile
+from nblaunch.shipping.source_search import MAX_BYTES, MAX_FILES
+from nblaunch.spec.masking import known_secrets
+from nblaunch.spec.plan import Plan
+from nblaunch.spec.secrets import Masker
+from nblaunch.spec.spec import Spec
+from nblaunch.store.folder import RunFolder
+from nblaunch.store.provenance import CodeRecord, Provenance, changed_versions, listed, name_of
+from nblaunch.system import git
+from nblaunch.system.files import write_record, write_text
+
+_TOO_LARGE = (
+    "These files are not recorded, so the job reads them as they are when it needs them: {}. "
+    f"A record holds {MAX_FILES:,} files of up to {MAX_FILE_BYTES >> 20} MB, and "
+    f"{MAX_BYTES >> 20} MB in all."
+)
+_NO_DIFF = (
+    "The uncommitted changes are not recorded, since git's diff is larger than "
+    f"{git.MAX_DIFF_BYTES >> 20} MB or took more than {git.TIMEOUT:g} s. The job's own files are."
+)
+
+_last: tuple[object, Path] | None = None  # the latest record that this process has written
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The job that a new one repeats."""
+
+    id: str
+    record: CodeRecord
+    variables: Mapping[str, str]  # by which a plan reads its files; none to run today's files
+
+    @property
+    def exact(self) -> bool:
+        return bool(self.variables)
+
+
+@contextlib.contextmanager
+def recording(
+    spec: Spec, plan: Plan, run: RunFolder, environ: Mapping[str, str], origin: Origin | None
+) -> Iterator[None]:
+    """Around the shipping of the code, which git need not wait for."""
+    with _asking_git(plan, origin) as checkout_of:
+        yield
+        root = os.path.realpath(plan.cwd)
+        fixed = _fixed_files(environ, origin)
+        known = {os.path.normpath(os.path.join(root, name)) for name in fixed}
+        search = find_sources(spec, plan, run.code, environ, known)
+        files = fixed | {name_of(path, root): file for path, file in search.files.items()}
+        _write_files(run.sources, root, files)
+        packages = packages_of(spec, plan, environ)
+        notices = [("code-changed", text) for text in _changes(origin, root, files, packages)]
+        if search.too_large:
+            names = listed(name_of(path, root) for path in search.too_large)
+            notices.append(("not-recorded", _TOO_LARGE.format(names)))
+        checkout = checkout_of()
+    if checkout and checkout.diff is None:
+        notices.append(("not-recorded", _NO_DIFF))
+    elif checkout:
+        write_text(run.git_diff, _masked(checkout.diff, frozenset(known_secrets(spec, environ))))
+    commit = checkout.commit if checkout else None
+    provenance = Provenance(packages=packages, commit=commit, notices=tuple(notices))
+    write_record(run.provenance_file, provenance)
+
+
+def _asking_git(
+    plan: Plan, origin: Origin | None
+) -> contextlib.AbstractContextManager[Callable[[], git.Checkout | None]]:
+    if origin and origin.exact:
+        commit, diff = origin.record.commit, origin.record.diff
+        return contextlib.nullcontext(lambda: git.Checkout(commit, diff) if commit else None)
+    return git.asking(plan.cwd)
+
+
+def _fixed_files(environ: Mapping[str, str], origin: Origin | None) -> dict[str, SourceFile]:
+    """Those of an exact rerun, of a sweep's first point, or of the export that launches this."""
+    if origin and origin.exact:
+        files = origin.record.files
+    elif overlay.RECORD in environ:
+        files = overlay.files_in(list(overlay.read_lines(environ[overlay.RECORD])))
+    else:
+        files = {}
+    return {name: SourceFile(data) for name, data in files.items()}
+
+
+def _write_files(record: Path, root: str, files: Mapping[str, SourceFile]) -> None:
+    """A launch of the same files as the one before it shares that one's record."""
+    global _last
+    contents = root, {name: file.data for name, file in files.items()}
+    with contextlib.suppress(OSError):
+        if _last and _last[0] == contents:
+            os.link(_last[1], record)
+    if not record.exists():
+        with record.open("w", encoding="ascii") as lines:
+            lines.write(json.dumps({"root": root}) + "\n")
+            for name, file in files.items():
+                lines.write(f'{{"name": {json.dumps(name)}, "text": {file.json_text}}}\n')
+    _last = contents, record
+
+
+def _changes(
+    origin: Origin | None, root: str, files: Mapping[str, SourceFile], packages: Mapping[str, str]
+) -> Iterator[str]:
+    if origin is None:
+        return
+    old = origin.record.files
+    changed = [name for name, file in files.items() if name in old and old[name] != file.data]
+    gone = (name for name in old.keys() - files if not os.path.exists(os.path.join(root, name)))
+    if names := [*changed, *(f"{name} (deleted)" for name in gone)]:
+        yield (
+            f"These files have changed since job {origin.id}, and today's are run: "
+            f"{listed(names)}. Its rerun(exact=True) runs them as they were."
+        )
+    if versions := changed_versions(origin.record.packages, packages):
+        yield (
+            f"These packages have changed since job {origin.id}: {listed(versions)}. "
+            "Its export has a requirements.txt with the versions that it had."
+        )
+
+
+@functools.lru_cache(maxsize=1)  # a relaunch seldom has another diff
+def _masked(diff: str, secrets: frozenset[str]) -> str:
+    return Masker(secrets)(diff)

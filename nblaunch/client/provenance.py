@@ -1,0 +1,48 @@
+"""`job.provenance`, and the digest of what a launch would record."""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from nblaunch.backends.registry import backend_for
+from nblaunch.client.submission import Submission
+from nblaunch.planning.sources import find_sources
+from nblaunch.store.folder import new_run
+from nblaunch.store.job import StoredJob
+from nblaunch.store.provenance import read_code_record
+
+
+def provenance(job: StoredJob) -> dict[str, Any]:
+    job.run.manifest()  # it raises if the folder has been deleted
+    if not (record := read_code_record(job.run)):
+        return {"files": {}, "packages": {}, "git": None}
+    diff = record.diff and job.mask(record.diff)
+    return {
+        "files": {name: hashlib.sha256(data).hexdigest() for name, data in record.files.items()},
+        "packages": record.packages,
+        "git": {"commit": record.commit, "diff": diff} if record.commit else None,
+    }
+
+
+def code_digest(submission: Submission) -> str:
+    """It changes with the code, its files and its values, but not with a tensor's elements."""
+    spec, origin = submission.spec, submission.origin
+    plan = backend_for(spec).plan(spec, new_run(), os.environ)
+    with tempfile.TemporaryDirectory(prefix="nblaunch-") as temporary:
+        code = Path(temporary, "code")
+        if submission.ship:
+            submission.ship(code, with_buffers=False)
+        found = find_sources(spec, plan, code, os.environ).files
+        files = (
+            origin.record.files if origin and origin.exact else {p: found[p].data for p in found}
+        )
+        shipped = [*code.glob("*.py"), *code.glob("*.pickle")]
+        parts = files | {file.name: file.read_bytes() for file in shipped}
+    digest = hashlib.sha256(
+        ascii((spec.target.entry, spec.target.args, spec.target.source)).encode()
+    )
+    for name in sorted(parts):
+        digest.update(hashlib.sha256(parts[name]).digest())
+    return digest.hexdigest()
