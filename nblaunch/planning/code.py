@@ -20,7 +20,7 @@ from nblaunch.shipping.search_path import is_installed
 from nblaunch.shipping.syntax import parse_statements
 from nblaunch.shipping.variables import call_keywords, is_plain, literals
 from nblaunch.spec.code import CodeFacts
-from nblaunch.spec.secrets import secrets_in
+from nblaunch.spec.secrets import fingerprint, is_secret_string, secret_strings, secrets_in
 
 _WORDS = re.compile(
     r"TrainingArguments|Trainer\b|\b(?:Fabric|Accelerator|transformers|trl)\b|lightning|DataLoader"
@@ -29,7 +29,7 @@ _WORDS = re.compile(
 _COMMENT = re.compile(r"(?m)(^|\s)#.*")
 _CONFIG = re.compile(r"\bnblaunch\s*\.\s*config\b|from nblaunch import [\s\w,(]*\bconfig\b")
 _CONFIG_CALL = r"\bconfig\(\s*\)"
-_MAX_DEFINITIONS = 200
+_MAX_DEFINITIONS = _MAX_CONFIG_KEYS = 200
 _MAX_SHOWN = 60  # characters of a value
 
 
@@ -170,7 +170,16 @@ def _facts(
         },
         own=own_values(trees, reached.objects, settled),
         modules=tuple(sorted({*_imports([source, *reached.sources, *reached.hints])})),
+        fingerprints=tuple(sorted(map(fingerprint, _secrets(text, earlier, reached.objects)))),
     )
+
+
+def _secrets(text: str, variables: Mapping[str, Any], objects: Iterable[Any]) -> set[str]:
+    """A small dict may be a config, with secrets among its values."""
+    configs = (each for each in objects if type(each) is dict and len(each) <= _MAX_CONFIG_KEYS)
+    pairs = (pair for values in (variables, *configs) for pair in values.items())
+    named = (v for k, v in pairs if type(k) is type(v) is str and is_secret_string(k, v))
+    return {*named, *secret_strings(text)}
 
 
 def _from_text(text: str) -> CodeFacts:

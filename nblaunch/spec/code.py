@@ -18,3 +18,4 @@ class CodeFacts:
     keywords: dict[str, bool] = field(default_factory=dict)  # whether of its own functions alone
     own: dict[str, Any] = field(default_factory=dict)  # its values for options
     modules: tuple[str, ...] = ()  # that it imports, and whose source may show more
+    fingerprints: tuple[str, ...] = ()  # of the secrets in its text and in the values that it reads

@@ -8,11 +8,21 @@ from typing import Any
 from nblaunch.spec import variables
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.rank_config import RankConfig
-from nblaunch.spec.secrets import MASK, Masker, is_secret, mask_words, secrets_in, secrets_in_words
+from nblaunch.spec.secrets import (
+    MASK,
+    Masker,
+    is_secret,
+    mask_words,
+    secret_strings,
+    secrets_in,
+    secrets_in_words,
+)
 from nblaunch.spec.spec import Spec
 
-# A key and its value in the copy of a config file, which has one of them on each line.
-_FILE_ENTRY = re.compile(r"""(?m)^([ -]*["']?([\w.-]+)["']?: (["']?))(?![\[{])(.+?)(\3,?)$""")
+# A key and its value on a line of their own in a config file.
+_FILE_ENTRY = re.compile(
+    r"""(?m)^([ -]*["']?([\w.-]+)["']?(?::| =) (["']?))(?![\[{])(.+?)(\3,?\r?)$"""
+)
 
 
 def secrets_of(spec: Spec) -> dict[str, str]:
@@ -24,7 +34,11 @@ def secrets_of(spec: Spec) -> dict[str, str]:
 
 
 def known_secrets(spec: Spec, environ: Mapping[str, str]) -> set[str]:
-    return {*secrets_of(spec).values(), *secrets_in(environ).values()}
+    """With those in the text of a cell or a function, and in its arguments."""
+    target = spec.target
+    text = [target.source or "", *(f"{name} = {text}" for name, text in target.arguments.items())]
+    typed = secrets_of(spec).values()
+    return {*typed, *secrets_in(environ).values(), *secret_strings("\n".join(text))}
 
 
 def masked_spec(spec: Spec, mask: Masker) -> Spec:
@@ -43,6 +57,7 @@ def masked_spec(spec: Spec, mask: Masker) -> Spec:
             options,
             env=_masked(options.env, mask),
             params=_masked(options.params, mask),
+            name=options.name and mask(options.name),
             sbatch=options.sbatch and mask(options.sbatch),
             launcher_flags=tuple(map(mask, mask_words(options.launcher_flags))),
         ),
@@ -59,14 +74,16 @@ def masked_plan(plan: Plan, mask: Masker) -> Plan:
         command=list(map(mask, mask_words(plan.command))),
         env=env,
         constants={},
-        files={
-            path: mask(_FILE_ENTRY.sub(_masked_entry, text)) for path, text in plan.files.items()
-        },
+        files={path: masked_config(text, mask) for path, text in plan.files.items()},
         changes=tuple(
             replace(c, old=c.old and mask(c.old), new=c.new and mask(c.new)) for c in plan.changes
         ),
         problems=tuple(replace(p, message=mask(p.message)) for p in plan.problems),
     )
+
+
+def masked_config(text: str, mask: Masker) -> str:
+    return mask(_FILE_ENTRY.sub(_masked_entry, text))
 
 
 def _masked_entry(entry: re.Match[str]) -> str:
@@ -75,11 +92,18 @@ def _masked_entry(entry: re.Match[str]) -> str:
 
 
 def _masked(values: Mapping[str, Any], mask: Masker) -> dict[str, Any]:
-    hidden = secrets_in(values)
-    return {
-        name: MASK if name in hidden else mask(value) if isinstance(value, str) else value
-        for name, value in values.items()
-    }
+    return {name: masked_value(str(name), value, mask) for name, value in values.items()}
+
+
+def masked_value(name: str, value: Any, mask: Masker) -> Any:
+    """The value of a variable or a key, with the secrets masked at any depth."""
+    if isinstance(value, Mapping):
+        return _masked(value, mask)
+    if isinstance(value, list | tuple):
+        return type(value)(masked_value(name, item, mask) for item in value)
+    if isinstance(value, str):
+        return MASK if secrets_in({name: value}) else mask(value)
+    return value
 
 
 def _without_text(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,32 +9,64 @@ MASK = "********"
 SHORTEST = 6  # a shorter value would match ordinary text, so it is masked only beside its name
 
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:token|secret|password|passwd|passphrase|credentials?|apikey|auth|use_wandb"
-    r"|(?:api|access|secret|private|auth|license|wandb|openai|comet|hf)_key(?:_id)?)$"
+    r"(?:password|passwd|passphrase|apikey|(?:^|_)(?:token|secret|credentials?|auth|use_wandb"
+    r"|(?:api|access|secret|private|auth|license|wandb|openai|comet|hf)_key(?:_id)?))$"
 )
+_SECRET_VARIABLE = re.compile(r"_KEY$|(?:DB|SQL|REDIS|SMTP|SSH|PROXY|USER)_?(?:PASS|PWD)$")
+# In code and in prose, these mostly name something else.
+_WEAK_NAME = re.compile(r"(?<!hf_)(?<!hub_)(?<!api_)(?<!auth_)(?<!access_)token$|auth$|wandb$")
 # A tokenizer's tokens, and counts of them, are no secret.
 _TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|eod|eot|start|end|stop|special|image|placeholder"
     r"|initializer|instance|class|per|max|min|num|next|first|last|new|add)_token$"
 )
+_HINTS = ("token", "key", "secret", "pass", "pwd", "cred", "auth", "wandb")
 _NO_VALUE = ("", "true", "false", "none", "null", MASK)
 _TOKEN_FORMATS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|AKIA[A-Z0-9]{16})"
+    r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|AKIA[A-Z0-9]{16}"
+    r"|(?:sk-|github_pat_|glpat-|xox[abp]-|AIza|wandb_v1_)[\w-]{20,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
     r"|(?<=wandb login )[\w-]{30,}"
+    r"|(?:(?<=[Bb]earer )|(?<=ion: Basic )|(?<=ion: [Tt]oken ))(?![a-z]{1,15}\b)[\w.~+/=-]{6,}"
     r"|(?<=://)[^\s/:@]{0,64}:[^\s/@]{1,256}(?=@)"
 )
+# As on a command line, or in JSON. Any value counts.
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(?=(?:(--[\w.-]{1,64})[= ]|([\w.]{1,64})(?:=|['"]: ))['"]?([^\s'",;)]{1,999}))"""
+    r"""(?<![\w.-])(?=(?:(--[\w.-]{1,64})[= ]|([\w.-]{1,64})(?:=|\\?['"]: ?))"""
+    r"""\\?['"]?(?![{\[])([^\s'",;)}\\]{1,999}))"""
 )
+# As in Python, YAML or a header, where the value may as well be an expression or a word.
+_SPACED_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?=([\w.-]{1,64})(?:['"]\])?(?:(?:: [\w |]{1,20})? = |=(?=['"])|: +)"""
+    r"""(?:'([^'\n]{1,999})'|"([^"\n]{1,999})"|([^\s'",;.()\[\]{}]{1,999})(?![^\s,;])))"""
+)
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{6,}|[^\s_]{20,}")
 _WORD = re.compile(r"""[^\s'"=,;()\[\]{}<>]+""")
 
 
 def is_secret(name: str, value: object) -> bool:
     """Whether a flag, key or variable of this name holds a secret."""
-    words = re.sub(r"[-.]+", "_", name.lstrip("-+")).lower()
+    words = _words_of(name)
     named = _SECRET_NAME.search(words) and not _TOKENIZER_NAME.search(words)
-    key_variable = name.isupper() and name.endswith("_KEY")
-    return bool(named or key_variable) and str(value).lower() not in _NO_VALUE
+    variable = name.isupper() and _SECRET_VARIABLE.search(name)
+    return bool(named or variable) and str(value).lower() not in _NO_VALUE
+
+
+def is_secret_string(name: str, text: str) -> bool:
+    """As `is_secret`, for a string in a program, where `token = "hello"` is no secret."""
+    is_weak = not name.isupper() and _WEAK_NAME.search(_words_of(name))
+    return is_secret(name, text) and not (is_weak and not _LIKE_A_KEY.fullmatch(text))
+
+
+def secret_strings(text: str) -> Iterator[str]:
+    """Yields the secrets that a program's text has in quotes, or that have a known format."""
+    yield from _TOKEN_FORMATS.findall(text)
+    for name, single, double, _ in _SPACED_ASSIGNMENT.findall(text):
+        if is_secret_string(name, value := single or double) and "$" not in value:
+            yield value
+
+
+def _words_of(name: str) -> str:
+    return re.sub(r"[-.]+|(?<=[a-z])(?=[A-Z])", "_", name.lstrip("-+")).lower()
 
 
 def secrets_in_words(words: Sequence[str]) -> Iterator[tuple[int, str, str]]:
@@ -59,12 +91,19 @@ def mask_words(words: Sequence[str]) -> list[str]:
 
 
 def secrets_in(variables: Mapping[str, object]) -> dict[str, str]:
-    """Returns the variables, or `--set` values, that are secrets or contain one."""
-    return {
-        name: value
-        for name, value in variables.items()
-        if isinstance(value, str) and (is_secret(name, value) or _TOKEN_FORMATS.search(value))
-    }
+    """Returns the variables, or `--set` values, that are secrets or contain one.
+
+    One within a dict or a list has a dotted name.
+    """
+    found = {}
+    for name, value in variables.items():
+        if isinstance(value, Mapping):
+            found |= secrets_in({f"{name}.{key}": item for key, item in value.items()})
+        elif isinstance(value, list | tuple):
+            found |= secrets_in({f"{n}.{name}": item for n, item in enumerate(value)})
+        elif isinstance(value, str) and (is_secret(name, value) or _TOKEN_FORMATS.search(value)):
+            found[name] = value
+    return found
 
 
 def fingerprint(value: str) -> str:
@@ -80,6 +119,17 @@ class Masker:
     fingerprints: Iterable[str] = ()
 
     def __call__(self, text: str) -> str:
+        text, parts, position = self._known(text), [], 0
+        for _, start, end in _secret_spans(text):
+            parts += [text[position:start], MASK]
+            position = end
+        return "".join([*parts, text[position:]])
+
+    def certain(self, text: str) -> str:
+        """Masks nothing for the name beside it, so that code such as `token=token` still runs."""
+        return _TOKEN_FORMATS.sub(MASK, self._known(text))
+
+    def _known(self, text: str) -> str:
         for value in sorted(self.values, key=len, reverse=True):
             if len(value) >= SHORTEST:
                 text = text.replace(value, MASK)
@@ -88,22 +138,23 @@ class Masker:
             text = _WORD.sub(
                 lambda m: MASK if len(m[0]) in sizes and fingerprint(m[0]) in known else m[0], text
             )
-        parts, position = [], 0
-        for _, start, end in _secret_spans(text):
-            parts += [text[position:start], MASK]
-            position = end
-        return "".join([*parts, text[position:]])
+        return text
 
 
 def _secret_spans(text: str) -> Iterator[tuple[str, int, int]]:
     """Yields the name, start and end of each secret in free text, in order and with no overlap."""
     found = [("secret", *match.span()) for match in _TOKEN_FORMATS.finditer(text)]
     lower = text.lower()
-    if any(hint in lower for hint in ("token", "key", "secret", "pass", "cred", "auth", "wandb")):
+    if any(hint in lower for hint in _HINTS):
         for match in _ASSIGNMENT.finditer(text):
             name, value = match[1] or match[2], match[3]
             if is_secret(name, value) and not value.startswith(("$", "--")):
                 found.append((name, *match.span(3)))
+        for match in _SPACED_ASSIGNMENT.finditer(text):
+            name, value, bare = match[1], match[group := match.lastindex or 0], match[4]
+            is_literal = not value.startswith("$") and (not bare or _LIKE_A_KEY.fullmatch(bare))
+            if is_literal and is_secret_string(name, value):
+                found.append((name, *match.span(group)))
     position = 0
     for name, start, end in sorted(found, key=lambda span: (span[1], -span[2])):
         if start >= position:

@@ -8,9 +8,11 @@ from typing import Any
 
 from nblaunch.errors import OptionError
 from nblaunch.planning.routes import TRAINER
+from nblaunch.spec.masking import masked_value
 from nblaunch.spec.options import OPTIONS, Options, lookup, nearest
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.rank_config import RankConfig
+from nblaunch.spec.secrets import MASK, Masker
 from nblaunch.spec.spec import Spec
 from nblaunch.store.folder import new_run
 
@@ -29,7 +31,7 @@ def grid_options(
     routes = {} if base.output_dir else make_plan(base).routes or {}
     if any(routes.get(key) == TRAINER for key in grid):  # the points would share the code's folder
         base = replace(base, output_dir=f"nblaunch-output/sweep-{new_run().path.name}")
-    return [_options_at(point, base, spec.target.entry) for point in points]
+    return [_options_at(point, n, base, spec.target.entry) for n, point in enumerate(points, 1)]
 
 
 def _is_param(key: str, base: Options) -> bool:
@@ -64,10 +66,12 @@ def _points(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
 
 
-def _options_at(point: dict[str, Any], base: Options, entry: str) -> Options:
+def _options_at(point: dict[str, Any], number: int, base: Options, entry: str) -> Options:
     params = {key: value for key, value in point.items() if _is_param(key, base)}
     chosen = base.changed({**{k: point[k] for k in point if k not in params}, "params": params})
-    title = " ".join(f"{key}={value}" for key, value in point.items())
-    folder = base.output_dir and f"{base.output_dir}/{title.replace('/', '-').replace(' ', '_')}"
+    title = " ".join(f"{key}={masked_value(key, point[key], Masker())}" for key in point)
+    title += f" #{number}" if MASK in title else ""  # points may differ only in a secret
+    subfolder = title.replace("/", "-").replace(" ", "_").replace(MASK, "secret")
+    folder = base.output_dir and f"{base.output_dir}/{subfolder}"
     name = f"{base.name or entry.rpartition('/')[2]} {title}"
     return replace(chosen, name=name, wait=False, output_dir=point.get("output_dir", folder))

@@ -38,3 +38,43 @@ def test_a_known_value_is_masked_wherever_it_stands():
     expected = f"logged in with {MASK}, '{MASK}'"
     assert Masker(values=["abcdef123"])(text) == expected
     assert Masker(fingerprints=[fingerprint("abcdef123")])(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "api_key = '{}'",
+        'password: str = "{}"',
+        'os.environ["HF_TOKEN"] = "{}"',
+        "client(apiKey='{}')",
+        "PGPASSWORD={} psql",
+        "MYSQL_PWD={}",
+        "curl -H 'Authorization: Bearer {}'",
+        "{{'Authorization': 'Bearer {}'}}",
+        "Authorization: Basic {}",
+        "x-api-key: {}",
+        "  hub_token: {}",
+        '--extra \'{{"wandb":{{"api_key":"{}"}}}}\'',
+        '"{{\\"password\\":\\"{}\\"}}"',
+    ],
+)
+def test_a_secret_is_masked_in_code_headers_and_json(text):
+    assert Masker()(text.format("s3cretvalue")) == text.format(MASK)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "token = 'hello'",
+        "api_key = args.key",
+        "api_key = read_key(path)",
+        "def login(api_key: str, password: Optional[str])",
+        "loss per token: 3.214567",
+        "next token: banana",
+        "the bearer of news",
+        "forward_pass = 'second1'",
+        "OLDPWD=/home/somebody",
+    ],
+)
+def test_code_and_prose_about_secrets_are_kept(text):
+    assert Masker()(text) == text
