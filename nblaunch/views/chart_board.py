@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nblaunch.client.job import Job
 from nblaunch.metrics.curves import MAX_POINTS
+from nblaunch.metrics.names import find_name
 from nblaunch.store.records import Mark
 from nblaunch.views import units
 from nblaunch.views.charts import COLOURS, Chart, ChartCurve, UnknownAxis, chart_data, is_noisy
@@ -108,7 +109,8 @@ class ChartBoard:
         summaries = [job.snapshot.summary for job in self._jobs]
         counts = Counter(series.name for summary in summaries for series in summary.series)
         counts.update(name for summary in summaries for name in summary.other_names)
-        return sorted(counts, key=lambda name: (name != self._lead, -counts[name]))
+        lead = find_name(self._lead, counts)
+        return sorted(counts, key=lambda name: (name != lead, -counts[name]))
 
     def _matching(self) -> list[str]:
         words, group = self._settings.filter.lower().split(), self._settings.group

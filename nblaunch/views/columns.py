@@ -48,11 +48,13 @@ def result_columns(comparison: Comparison, ranking: Ranking) -> list[JobColumn]:
     """Each job's progress, and the value by which it is ranked."""
 
     def score(snapshot: JobSnapshot) -> str:
-        return units.number(ranking.scores[snapshot.job]) if snapshot.job in ranking.scores else ""
+        if snapshot.job in ranking.scores:
+            return units.number(ranking.scores[snapshot.job])
+        return snapshot.last_value(metric) if step is None else ""
 
-    if ranking.step is None:
-        return [_STEP, _metric_column(comparison.metric)]
-    return [_STEP, JobColumn(f"{comparison.metric} at step {ranking.step:,}", score, True)]
+    metric, step = comparison.metric, ranking.step
+    title = f"Last {metric}" if step is None else f"{metric} at step {step:,}"
+    return [_STEP, JobColumn(title, score, True)]
 
 
 def _metric_column(metric: str) -> JobColumn:

@@ -59,3 +59,18 @@ def test_a_comparison_shows_the_code_that_differs():
     diff = nblaunch.compare(nblaunch.launch(one), nblaunch.launch(two)).code_differences()
     changed = [line.replace(" ", "") for line in diff.splitlines()]
     assert {"-return1", "+return2"} <= set(changed)
+
+
+def noisy():
+    lr = nblaunch.config().lr
+    nblaunch.log(step=0, **{f"m{number}": 0.0 for number in range(60)}, zeta=-lr)
+    print(f"step 0 val_loss {lr}")
+    print("some words of no meaning, 1 2 3\n" * 100_000)
+    print(f"step 1 val_loss {-lr}")
+
+
+def test_the_best_is_right_as_soon_as_the_jobs_have_ended_whatever_the_metric_is_called():
+    runs = nblaunch.sweep(noisy, {"lr": [0.1, 0.3, 0.2]}, metric="val_loss").wait()
+    assert runs.best == runs[1]
+    assert nblaunch.compare(runs, metric="zeta").best == runs[1]
+    assert nblaunch.compare(runs, metric="zeta", mode="max").ranking().scores[runs[0]] == -0.1
