@@ -11,8 +11,9 @@ from typing import Literal
 from nblaunch.client.estimating import estimate_submission
 from nblaunch.client.provenance import code_digest
 from nblaunch.client.submission import Submission
+from nblaunch.planning.estimate_plan import asks_for_gpus
 from nblaunch.spec.arithmetic import BATCH, without
-from nblaunch.spec.estimate import Estimate
+from nblaunch.spec.estimate import Estimate, allowance
 from nblaunch.spec.options import JOB, OPTIONS, RATE, Options
 from nblaunch.spec.plan import Plan
 from nblaunch.store.estimates import BatchEstimate, SavedEstimates, load_estimates, save_estimates
@@ -37,13 +38,14 @@ class KnownEstimate:
 def settings_key(submission: Submission, options: Options, *more: object) -> str:
     """The same for one target on the same GPUs, unless an option that affects memory differs.
 
-    The batch numbers are no part of it, and of the code only the target's own text is.
+    The batch numbers and the device's memory are no part of it, nor any code but the target's text.
     """
     spec, target = submission.spec, submission.spec.target
-    chosen = without(options.chosen(), {*_WITHOUT_EFFECT, *BATCH})
+    chosen = without(options.chosen(), {*_WITHOUT_EFFECT, *BATCH, "device_memory"})
     gpus = [(gpu.name, gpu.total_bytes) for gpu in submission.gpus()]
     same = spec.folder, target.entry, target.source, target.args, options.launcher_flags
-    text = json.dumps([same, chosen, options.auto_batch_size, gpus, more], sort_keys=True)
+    budget = options.auto_batch_size and [options.device_memory]  # which decides the batch size
+    text = json.dumps([same, chosen, gpus or asks_for_gpus(options), budget, more], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -54,9 +56,12 @@ def make_estimate(submission: Submission, options: Options, cancel: threading.Ev
     return estimate
 
 
+def known_estimate(submission: Submission, options: Options) -> Estimate | None:
+    return exact_estimate(known_estimates(submission, options) or (), submission.plan(options))
+
+
 def known_or_new(submission: Submission, options: Options, cancel: threading.Event) -> Estimate:
-    known = exact_estimate(known_estimates(submission, options) or (), submission.plan(options))
-    return known or make_estimate(submission, options, cancel)
+    return known_estimate(submission, options) or make_estimate(submission, options, cancel)
 
 
 def remember(submission: Submission, options: Options, code: str, estimate: Estimate) -> None:
@@ -64,7 +69,7 @@ def remember(submission: Submission, options: Options, code: str, estimate: Esti
     key, plan = settings_key(submission, options), submission.plan(options)
     saved = load_estimates(key)
     numbers = {name: getattr(plan, name) for name in BATCH}
-    new = BatchEstimate(**numbers, estimate=estimate)
+    new = BatchEstimate(**numbers, estimate=estimate, has_given_memory=bool(options.device_memory))
     kept = [each for each in saved.estimates if saved.code == code and each.numbers != new.numbers]
     with contextlib.suppress(OSError):  # the caller has its estimate all the same
         save_estimates(key, SavedEstimates(code=code, estimates=(*kept, new)[-_MOST:]))
@@ -75,7 +80,11 @@ def known_estimates(
 ) -> Sequence[BatchEstimate] | None:
     """Those for these options at any batch size. None if the code has changed since."""
     saved = load_estimates(settings_key(submission, options))
-    return None if saved.estimates and saved.code != digest(submission) else saved.estimates
+    if saved.estimates and saved.code != digest(submission):
+        return None
+    if not (memory := options.device_memory):
+        return [each for each in saved.estimates if not each.has_given_memory]
+    return [replace(e, estimate=replace(e.estimate, device_memory=memory)) for e in saved.estimates]
 
 
 def save_for_job(submission: Submission, job: StoredJob) -> None:
@@ -103,20 +112,30 @@ def estimate_at(estimates: Sequence[BatchEstimate], plan: Plan) -> KnownEstimate
     below = sorted(other for other in by_size if other <= size)
     above = sorted(other for other in by_size if other >= size)
     low, high = (below[-1], above[0]) if below and above else (below[-2:] or above[:2])
-    share = (size - low) / (high - low or 1)
-    first, second = by_size[low], by_size[high]
-    if below and above:
-        parts = {k: round(v + share * (second.parts[k] - v)) for k, v in first.parts.items()}
-    else:  # the peaks may be at different moments, so only their sum has a slope
-        nearest = second if below else first
-        change = round(first.peak_bytes + share * (second.peak_bytes - first.peak_bytes))
-        activations = nearest.parts["activations"] + change - nearest.peak_bytes
-        parts = nearest.parts | {"activations": max(activations, 0)}
-    numbers = {"batch_size": size, "grad_accum": plan.grad_accum}
-    estimate = replace(second, parts=parts, flops_per_step=None, **numbers)  # type: ignore[arg-type]
-    return KnownEstimate(
-        estimate, "interpolated" if below and above else "extrapolated", (low, high)
+    share, first, second = (size - low) / (high - low or 1), by_size[low], by_size[high]
+    parts = _on_line(first, second, share)
+    estimate = replace(
+        second,
+        parts=parts,
+        allowance_bytes=allowance(second.device, second.world_size, sum(parts.values())),
+        flops_per_step=None,
+        batch_size=size if second.batch_size == high else None,
+        grad_accum=None,
     )
+    return KnownEstimate(
+        estimate, "interpolated" if 0 <= share <= 1 else "extrapolated", (low, high)
+    )
+
+
+def _on_line(first: Estimate, second: Estimate, share: float) -> dict[str, int]:
+    """The parts at this share of the way from one estimate to the other, or beyond either."""
+    if 0 <= share <= 1:
+        return {k: round(v + share * (second.parts[k] - v)) for k, v in first.parts.items()}
+    # The two peaks may be at different moments of a step, so a part's own line may fall below 0.
+    nearest = second if share > 1 else first
+    peak = round(first.peak_bytes + share * (second.peak_bytes - first.peak_bytes))
+    activations = nearest.parts["activations"] + peak - nearest.peak_bytes
+    return nearest.parts | {"activations": max(activations, 0)}
 
 
 def _accumulates(numbers: BatchEstimate | Plan) -> bool | None:

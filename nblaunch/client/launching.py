@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, overload
 
-from nblaunch.client.batch_search import estimate_for
 from nblaunch.client.job import Job, carry_out
+from nblaunch.client.search_by_estimates import estimate_for
 from nblaunch.client.submission import submission_of
 from nblaunch.spec.estimate import Estimate
 from nblaunch.spec.plan import Plan

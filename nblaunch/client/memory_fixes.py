@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nblaunch.client.batch_search import largest_by_estimates
 from nblaunch.client.known_estimates import known_or_new
+from nblaunch.client.search_by_estimates import largest_by_estimates
 from nblaunch.client.submission import Submission
 from nblaunch.errors import LaunchError
 from nblaunch.spec.estimate import Estimate
@@ -70,16 +71,13 @@ class _Search:
             yield "bf16", {"precision": "bf16"}
 
     def with_changes(self, names: tuple[str, ...], changes: dict[str, Any]) -> _Candidate | None:
-        """None if the changes bring an error, or cannot be estimated."""
-        options = self._options.updated(changes)
-        try:
-            if self._brings_error(options):
-                return None
-            return _Candidate(names, changes, known_or_new(self._submission, options, self._cancel))
-        except LaunchError:
-            if self._cancel.is_set():
-                raise
-            return None
+        """None if the changes bring an error, or would need another kind of device."""
+        with self._unless_refused():
+            after = known_or_new(self._submission, self._options.updated(changes), self._cancel)
+            return (
+                _Candidate(names, changes, after) if after.device == self._estimate.device else None
+            )
+        return None
 
     def with_smaller_batch(
         self, names: tuple[str, ...], changes: dict[str, Any]
@@ -91,25 +89,20 @@ class _Search:
             return None
         changes = changes | {"grad_accum": None, "global_batch_size": size * accum * plan.dp}
         options = self._options.updated(changes | {"batch_size": AUTO})
-        try:
+        with self._unless_refused():
             smaller, after = largest_by_estimates(self._submission, options, self._cancel)
+            if after.fits and _same_samples(before, after):
+                name = f"batch size {smaller} with accumulation {size * accum // smaller}"
+                return _Candidate((*names, name), changes | {"batch_size": smaller}, after)
+        return None
+
+    @contextlib.contextmanager
+    def _unless_refused(self) -> Iterator[None]:
+        try:
+            yield
         except LaunchError:
             if self._cancel.is_set():
                 raise
-            return None
-        changes |= {"batch_size": smaller}
-        if not (after.fits and _same_samples(before, after)) or self._brings_error(
-            self._options.updated(changes)
-        ):
-            return None
-        name = f"batch size {smaller} with accumulation {size * accum // smaller}"
-        return _Candidate((*names, name), changes, after)
-
-    def _brings_error(self, options: Options) -> bool:
-        known = {problem.message for problem in self._plan.errors}
-        return any(
-            problem.message not in known for problem in self._submission.plan(options).errors
-        )
 
 
 def _same_samples(one: Estimate, other: Estimate) -> bool:

@@ -9,19 +9,17 @@ from pathlib import Path
 
 from nblaunch.client import viewer
 from nblaunch.client.estimating import EstimateCancelled
+from nblaunch.client.search_state import NotReached
 from nblaunch.client.submission import Submission
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.unapplied import unapplied
-from nblaunch.errors import Failure, LaunchError, OptionError
-from nblaunch.planning.batch_sizes import with_batch_size
+from nblaunch.errors import Failure, LaunchError
 from nblaunch.planning.planner import working_folder
 from nblaunch.rank.trial import STEPS
 from nblaunch.spec import variables
 from nblaunch.spec.options import Options
 from nblaunch.store.events import TrialEnded
 from nblaunch.store.job import StoredJob
-
-NOT_REACHED = "--batch-size auto cannot be used, as the batch size does not reach the program."
 
 
 @dataclass(frozen=True)
@@ -34,23 +32,16 @@ class TrialResult:
     seconds: float = 0.0  # from the end of its wait in a queue
 
 
-def run_trial(
-    submission: Submission,
-    options: Options,
-    size: int,
-    timeout: float | None,
-    cancel: threading.Event,
-) -> TrialResult:
-    """Blocks. It raises OptionError if the batch size has not reached the program."""
+def run_trial(submission: Submission, options: Options, cancel: threading.Event) -> TrialResult:
+    """Blocks. It raises NotReached if the batch size has not reached the program."""
     output = Path("nblaunch-output", f"trial-{os.urandom(4).hex()}")
     changes = {
-        "name": f"trial of batch size {size}",
+        "name": f"trial of batch size {options.batch_size}",
         "env": {variables.TRIAL: "1"},
         "output_dir": output,
-        "time_limit": timeout or options.time_limit,
         **dict.fromkeys(("resume", "max_restarts", "debug_rank", "wait")),
     }
-    job = StoredJob(*submission.unrelated().submit(with_batch_size(options, size).updated(changes)))
+    job = StoredJob(*submission.unrelated().submit(options.updated(changes)))
     try:
         viewer.wait_with_views(lambda: job.ended or cancel.is_set() or _has_reported(job))
         if cancel.is_set():
@@ -79,6 +70,6 @@ def _result(job: StoredJob) -> TrialResult:
     observed, reports = TrainingReports(job.run, ranks).observed(), ranks.last(TrialEnded)
     missed = unapplied(job.spec.options, [job.plan], ranks, observed)
     if "batch_size" in missed and any(report.steps for report in reports.values()):
-        raise OptionError(f"{NOT_REACHED} {missed['batch_size']}")
+        raise NotReached(missed["batch_size"])
     seconds = max((each.time for each in reports.values()), default=0) - (status.started or 0)
     return TrialResult(tuple(reports.values()), None, observed.batch_size, max(seconds, 0))

@@ -16,16 +16,24 @@ from nblaunch.store.batch_search import Measurement
 MARGIN = 0.1  # of the memory stays free: for fragmentation, and for batches larger than the first
 LARGEST = 65_536
 FIRST = 2  # BatchNorm cannot train on one sample
+TRIAL_GROWTH = 4  # times a size that fits: a trial takes real memory
 _CLOSE = 1.025  # a size that is this close to a measured one is not measured
 
-
-def with_batch_size(options: Options, size: int) -> Options:
-    return options.updated({"batch_size": size})
+NEEDS_BUDGET = (
+    "On a CPU, --batch-size auto needs a budget for the tensors of one rank. "
+    "Give one, such as --device-memory 2GB."
+)
+_NOTHING_TO_CHOOSE = error(
+    "The accumulation and the global batch fix the batch size, so auto has nothing to choose. "
+    "Leave out --grad-accum.",
+    "batch_size",
+    Fix("Derive the accumulation", {"grad_accum": None}),
+)
 
 
 def fixed_global_batch(options: Options, planner: Planner) -> int | None:
     """The global batch, if an option or the program's flags hold it whatever the batch size."""
-    one, two = (planner(with_batch_size(options, size)).global_batch_size for size in (1, 2))
+    one, two = (planner(_with_batch_size(options, size)).global_batch_size for size in (1, 2))
     return options.global_batch_size or (one if one == two else None)
 
 
@@ -50,9 +58,9 @@ def plan_before_search(options: Options, planner: Planner) -> Plan:
     if options.grad_accum and options.global_batch_size:
         plan = planner(options.updated({"batch_size": None}))
         return replace(plan, problems=(_NOTHING_TO_CHOOSE, *plan.problems))
-    plan = planner(with_batch_size(options, 1))
+    plan = planner(_with_batch_size(options, 1))
     total = fixed_global_batch(options, planner)
-    other = planner(with_batch_size(options, allowed_sizes(total, plan.dp)[:2][-1]))
+    other = planner(_with_batch_size(options, allowed_sizes(total, plan.dp)[:2][-1]))
     unknown = {name: None for name in TRAINING if getattr(plan, name) != getattr(other, name)}
     changes = (each if each in other.changes else replace(each, new=AUTO) for each in plan.changes)
     notice = "Launch finds the batch size. The command is shown for batch size 1."
@@ -65,20 +73,13 @@ def plan_before_search(options: Options, planner: Planner) -> Plan:
     )
 
 
-_NOTHING_TO_CHOOSE = error(
-    "The accumulation and the global batch fix the batch size, so auto has nothing to choose. "
-    "Leave out --grad-accum.",
-    "batch_size",
-    Fix("Derive the accumulation", {"grad_accum": None}),
-)
-
-
 def _obstacles(options: Options, plan: Plan, total: int | None) -> Iterator[Problem]:
     on_cluster = bool(options.hosts or options.slurm)
+    by_hand = plan.nnodes != 1 and not (on_cluster or options.estimate)
     reasons = {
         "measures the ranks by their hooks. Leave out --no-hooks": options.no_hooks,
         "needs new ranks for each trial. Leave out --group": options.group,
-        "has to start every node. Use --hosts or --slurm": plan.nnodes != 1 and not on_cluster,
+        "has to start every node. Use --hosts or --slurm": by_hand,
         "needs the number of ranks, to divide the global batch. Give -n": total and not plan.dp,
     }
     for reason, holds in reasons.items():
@@ -88,10 +89,8 @@ def _obstacles(options: Options, plan: Plan, total: int | None) -> Iterator[Prob
         yield error(NEEDS_BUDGET, "device_memory")
 
 
-NEEDS_BUDGET = (
-    "On a CPU, --batch-size auto needs a budget for the tensors of one rank. "
-    "Give one, such as --device-memory 2GB."
-)
+def limit_for_tensors(memory: int, not_tensors: int) -> int:
+    return max(round(memory * (1 - MARGIN)) - not_tensors, 0)
 
 
 def largest_that_fits(measured: Sequence[Measurement]) -> int:
@@ -152,6 +151,8 @@ def largest_effective(measured: Sequence[Measurement], keeps_global_batch: bool)
     for small, large in itertools.pairwise(peaks):
         if (seen := small.seen_batch_size) and seen == large.seen_batch_size:
             return seen if seen <= small.batch_size else 0
+        if seen == small.batch_size and seen < (large.seen_batch_size or 0) < large.batch_size:
+            return large.seen_batch_size
         # Equal peaks alone prove little: with small batches the peak is in the optimizer's step.
         same_flops = small.flops_per_step and small.flops_per_step == large.flops_per_step
         is_proven = (same_flops and not keeps_global_batch) or large.batch_size == LARGEST
@@ -169,3 +170,7 @@ def _bracket(measured: Sequence[Measurement]) -> tuple[int, float]:
     """The largest size that fits, and the smallest larger one that does not."""
     low = largest_that_fits(measured)
     return low, min((m.batch_size for m in measured if m.batch_size > low), default=math.inf)
+
+
+def _with_batch_size(options: Options, size: int) -> Options:
+    return options.updated({"batch_size": size})

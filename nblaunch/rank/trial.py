@@ -11,15 +11,18 @@ from typing import Any
 
 from nblaunch.compat.memory import PeakMemory
 from nblaunch.compat.stdlib import after_import
+from nblaunch.estimation.outputs import discard_outputs
 from nblaunch.integrations.patching import before
 from nblaunch.integrations.state import HookState
-from nblaunch.store.events import TrialEnded, report
+from nblaunch.store.events import TrialEnded, report, run_folder
 
 STEPS = 3  # the first has no optimizer state yet, and in the second DDP builds its buckets again
 _STOP_TIMEOUT = 60.0
 
 
 def start_trial(state: HookState) -> None:
+    if run := run_folder():
+        discard_outputs(run.path / "discarded")
     after_import("torch", _Trial(state).begin)
 
 

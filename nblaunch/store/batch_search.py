@@ -24,7 +24,6 @@ class Measurement:
     peak_bytes: int | None = None  # of tensors, on the rank that has the least room
     limit_bytes: int | None = None  # for those: the memory, less the margin and all else in it
     problem: str = ""  # why it has no peak
-    out_of_memory: bool = False
     seen_batch_size: int | None = None  # what the program's DataLoader gave
     flops_per_step: int | None = None
 
@@ -54,6 +53,7 @@ class BatchSearch:
     measurements: tuple[Measurement, ...] = ()  # in the order in which they were made
     notes: tuple[str, ...] = ()
     activity: str = ""  # what the search is doing, until it ends
+    is_repeatable: bool = True  # false if what else ran on the machine has shaped the answer
     remembered: bool = False  # an earlier launch has made the measurements
 
     def made_by(self, source: Source) -> list[Measurement]:

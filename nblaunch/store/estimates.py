@@ -17,6 +17,7 @@ class BatchEstimate:
     grad_accum: int | None
     global_batch_size: int | None
     estimate: Estimate
+    has_given_memory: bool = False  # its device's memory is an option's, and not a GPU's own
 
     @property
     def numbers(self) -> tuple[int | None, ...]:

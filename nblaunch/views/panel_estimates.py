@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from nblaunch.client.batch_search import estimate_for, find_batch_size
+from nblaunch.client.batch_search import find_batch_size
 from nblaunch.client.estimating import EstimateCancelled
 from nblaunch.client.known_estimates import (
     KnownEstimate,
@@ -16,6 +16,7 @@ from nblaunch.client.known_estimates import (
 )
 from nblaunch.client.memory_fixes import fixes_that_fit
 from nblaunch.client.provenance import code_digest
+from nblaunch.client.search_by_estimates import estimate_for
 from nblaunch.client.submission import Submission
 from nblaunch.errors import LaunchError
 from nblaunch.planning.batch_sizes import sizes_around

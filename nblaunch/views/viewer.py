@@ -10,6 +10,7 @@ from nblaunch.client import following, viewer
 from nblaunch.client.comparison import Comparison
 from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
+from nblaunch.client.profiling import Profile
 from nblaunch.client.submission import Submission
 from nblaunch.compat.ipykernel import deferred_interrupts
 from nblaunch.spec.estimate import Estimate
@@ -30,7 +31,7 @@ class WidgetViewer(viewer.Viewer):
         if not kernel.current_kernel():
             print(describe(subject))
             return
-        from nblaunch.views import comparison, details, monitor, static_output, table
+        from nblaunch.views import comparison, details, monitor, speed, static_output, table
 
         if isinstance(subject, Job):
             monitor.Monitor(subject).show()
@@ -42,6 +43,8 @@ class WidgetViewer(viewer.Viewer):
             static_output.publish(static_output.bundle(details.plan_card(subject), repr(subject)))
         elif isinstance(subject, Estimate):
             static_output.publish(_bundle(subject))
+        elif isinstance(subject, Profile):
+            static_output.publish(static_output.bundle(speed.profile_card(subject), repr(subject)))
         else:
             subject.show()
 

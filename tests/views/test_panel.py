@@ -194,7 +194,8 @@ def test_a_launch_that_is_refused_says_why(monkeypatch):
 def test_a_double_click_launches_one_job_and_an_edit_another(monkeypatch, generate):
     launched = []
     monkeypatch.setattr(
-        "nblaunch.views.panel.launch_job", lambda _, o: launched.append(o.lr) or generate().job
+        "nblaunch.views.panel.launch_job",
+        lambda _, o, search: launched.append(o.lr) or generate().job,
     )
     monkeypatch.setattr("nblaunch.views.panel.DOUBLE_CLICK_INTERVAL", 600)
     p = panel(lr=1)

@@ -1,0 +1,183 @@
+"""`batch_size="auto"` on real ranks, with `device_memory` as their budget."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nblaunch
+from nblaunch.errors import LaunchError
+from nblaunch.store.batch_search import BatchSearch
+from nblaunch.system.files import read_record
+from tests.cells import run_cell, start_cell, succeeded
+from tests.integrations.test_trackers import wandb_offline
+from tests.support import write
+
+# A sample takes 1 MiB for the layer's output, and as much for its gradient. All else is small.
+SAMPLE = 2 * 2**20
+MODEL = """
+import nblaunch, torch
+model = torch.nn.Linear(1, 256)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def train_on(x):
+    model(x).mean().backward()
+    optimizer.step()
+"""
+LOADER = f"""{MODEL}
+loader = torch.utils.data.DataLoader(torch.ones(200, 1024, 1), batch_size=4, shuffle=True)
+for x in loader:
+    train_on(x)
+"""
+READS = f"""{MODEL}
+cfg = nblaunch.config()
+for step in range(5):
+    for _ in range(cfg.grad_accum):
+        model(torch.ones(cfg.batch_size, 1024, 1)).mean().backward()
+    optimizer.step()
+"""
+
+
+def auto(samples, **options):
+    """The options for a budget that has room for so many samples, after the margin."""
+    budget = int((samples + 0.7) * SAMPLE / 0.9)
+    return {"batch_size": "auto", "device_memory": budget, "nproc": 1, **options}
+
+
+def search_of(job):
+    return read_record(job.run.batch_search_file, BatchSearch)
+
+
+def trials(job):
+    return {trial.batch_size: trial.outcome for trial in search_of(job).made_by("trial")}
+
+
+@pytest.fixture
+def no_estimates(monkeypatch):
+    """For the tests of trials, which then take a fraction of the time."""
+
+    def refuse(*_):
+        raise LaunchError("There is no estimate. It is a test.")
+
+    monkeypatch.setattr("nblaunch.client.known_estimates.estimate_submission", refuse)
+
+
+def test_it_starts_from_estimates_confirms_by_trials_and_remembers(capsys):
+    script = write("train.py", LOADER)
+    job = succeeded(nblaunch.launch(script, **auto(20, nproc=2)))
+    assert trials(job) == {20: "fits", 21: "over the limit"}
+    assert search_of(job).made_by("estimate")
+    saved = nblaunch.attach(job.id).spec.options
+    assert (job.plan.batch_size, job.observed.batch_size, saved.chosen()["batch_size"]) == (20,) * 3
+    assert list(nblaunch.jobs()) == [job]
+    assert "trial of batch size 21: over the limit" in capsys.readouterr().err
+
+    command = [sys.executable, "-m", "nblaunch", "run", "--json", "-n", "2", "--lr", "0.5"]
+    command += ["--batch-size", "auto", "--device-memory", str(saved.device_memory), script]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Batch size 20, remembered from 2 trials" in done.stderr
+    assert nblaunch.attach(json.loads(done.stdout)["id"]).plan.batch_size == 20
+    assert "auto" not in (job.export("out") / "run.sh").read_text()
+
+
+def test_code_that_cannot_be_estimated_is_searched_by_trials_alone():
+    job = run_cell(
+        "import torch\n"
+        "assert type(torch.nn.Linear(2, 2).weight.data) is torch.Tensor, 'fake tensors'\n" + READS,
+        **auto(5, global_batch_size=24, nproc=2),
+    )
+    assert (job.plan.batch_size, job.plan.grad_accum) == (4, 3)
+    assert trials(job)[6] == "over the limit"
+    assert "Trials alone find the batch size" in search_of(job).notes[0]
+
+
+@pytest.mark.usefixtures("no_estimates")
+class TestTrials:
+    def test_other_code_or_another_budget_is_searched_again(self):
+        first = run_cell(READS, **auto(3, global_batch_size=4))
+        wider = run_cell(READS.replace("1024", "2048"), **auto(3, global_batch_size=4))
+        larger = first.rerun(**auto(4))
+        jobs = first, wider, larger, first.rerun(lr=1), first.rerun(batch_size="auto")
+        assert [job.plan.batch_size for job in jobs] == [2, 1, 4, 2, 2]
+        assert [search_of(job).remembered for job in jobs[:3]] == [False] * 3
+
+    def test_they_leave_no_checkpoint_and_no_trackers_run(self):
+        pytest.importorskip("wandb"), pytest.importorskip("mlflow")
+        source = f"""{MODEL}
+import os, mlflow, wandb
+if "NBLAUNCH_TRIAL" not in os.environ:
+    raise SystemExit
+cfg = nblaunch.config()
+wandb.init(mode="offline")
+mlflow.set_tracking_uri("mlruns")
+mlflow.start_run()
+for step in range(9):
+    train_on(torch.ones(cfg.batch_size, 1024, 1))
+    mlflow.log_metric("loss", 1)
+    cfg.save(step, model=model)
+    (cfg.output_dir / "notes.txt").write_text("")
+    torch.save(model.state_dict(), "new.pt")
+    os.replace("new.pt", "last.pt")
+"""
+        write("last.pt", "an earlier job's")
+        env = wandb_offline() | {"MLFLOW_ALLOW_FILE_STORE": "true"}
+        job = run_cell(source, **auto(9, global_batch_size=2, output_dir="out", env=env))
+        assert trials(job) == {2: "fits"}
+        assert [path.name for path in Path().iterdir()] == ["last.pt"]
+        assert Path("last.pt").read_text() == "an earlier job's"
+
+    def test_a_bash_script_does_not_go_on_after_its_trial(self):
+        write("train.py", READS)
+        script = write("run.sh", "torchrun --nproc-per-node 1 train.py\necho trained >> done.txt\n")
+        job = succeeded(nblaunch.launch(script, **auto(9, global_batch_size=2)))
+        assert (trials(job), job.plan.batch_size) == ({2: "fits"}, 2)
+        assert Path("done.txt").read_text() == "trained\n"
+        assert list(nblaunch.jobs()) == [job]
+
+    def test_a_batch_is_no_larger_than_the_data(self):
+        job = run_cell(LOADER.replace("200", "6"), **auto(100))
+        assert job.plan.batch_size == 6
+        assert "stop growing at 6 samples" in search_of(job).notes[-1]
+
+    def test_a_size_that_runs_out_of_memory_or_makes_no_step_is_too_large(self):
+        source = LOADER.replace("200", "7").replace("shuffle=True", "shuffle=True, drop_last=True")
+        job = run_cell(f"{source}    torch.ones(2**50 * (len(x) > 3))", **auto(100))
+        assert trials(job) == {2: "fits", 8: "made no step", 4: "out of memory", 3: "fits"}
+        assert job.plan.batch_size == 3
+
+    def test_the_notebooks_own_weights_count(self):
+        earlier = "import torch\nfrozen = torch.nn.Linear(1024, 1024).requires_grad_(False)"
+        job = run_cell(f"frozen\n{READS}", earlier, **auto(3, global_batch_size=2))
+        assert trials(job) == {2: "over the limit", 1: "fits"}
+
+    def test_a_loop_without_an_optimizer_is_ended_too(self):
+        source = """
+            import os, nblaunch, torch
+            weight = torch.ones(256, requires_grad=True)
+            while "NBLAUNCH_TRIAL" in os.environ:
+                (torch.ones(nblaunch.config().batch_size, 1) * weight).sum().backward()
+        """
+        assert trials(run_cell(source, **auto(9, global_batch_size=2))) == {2: "fits"}
+
+    @pytest.mark.parametrize(
+        ("source", "message"),
+        [
+            (f"{MODEL}\ntrain_on(torch.ones(3, 1))", "does not reach the program. No effect from"),
+            (READS.replace("1024", "8192"), r"Not even batch size 1 fits: .* take 16\.\d MiB"),
+            (f"{READS}\n".replace("step()", "stop()"), r"(?s)batch size 2 failed.*'stop'"),
+            ("print('no training')", "ended without a training step"),
+        ],
+        ids=["not reached", "too large", "fails", "no step"],
+    )
+    def test_with_no_answer_no_job_starts(self, source, message):
+        with pytest.raises(LaunchError, match=message):
+            start_cell(source, **auto(3))
+        assert not nblaunch.jobs()
+        assert not list(Path().iterdir())
+
+    def test_a_sweep_searches_once_for_the_points_that_need_the_same_memory(self):
+        script = write("train.py", READS)
+        runs = nblaunch.sweep(script, {"lr": [0.1, 0.2]}, **auto(3, global_batch_size=4)).wait()
+        assert [job.plan.batch_size for job in runs] == [2, 2]
+        assert [search_of(job).remembered for job in runs] == [False, True]
