@@ -135,7 +135,9 @@ def large_tensor(folder: Path, repeats: int) -> Iterator[str]:
     cells = {"ours": TOUCH, "peer": TOUCH.replace("# load", "big = torch.load('big.pt')")}
     memory: dict[str, list[float]] = {name: [] for name in cells}
     with Kernel(folder) as kernel:
-        kernel.run("import os, torch\nfrom nblaunch.client import cleaning\nbig = torch.ones(250_000_000)")
+        kernel.run(
+            "import os, torch\nfrom nblaunch.client import cleaning\nbig = torch.ones(250_000_000)"
+        )
 
         def measure(name: str) -> float:
             save = "torch.save(big, 'big.pt')\n" if name == "peer" else ""

@@ -19,6 +19,7 @@ from nblaunch.spec.spec import Spec
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.provenance import CodeRecord, Provenance, changed_versions, listed, name_of
 from nblaunch.system import git
+from nblaunch.system.blobs import write_shared
 from nblaunch.system.files import write_record, write_text
 
 _TOO_LARGE = (
@@ -30,8 +31,6 @@ _NO_DIFF = (
     "The uncommitted changes are not recorded, since git's diff is larger than "
     f"{git.MAX_DIFF_BYTES >> 20} MB or took more than {git.TIMEOUT:g} s. The job's own files are."
 )
-
-_last: tuple[object, Path] | None = None  # the latest record that this process has written
 
 
 @dataclass(frozen=True)
@@ -96,18 +95,12 @@ def _fixed_files(environ: Mapping[str, str], origin: Origin | None) -> dict[str,
 
 
 def _write_files(record: Path, root: str, files: Mapping[str, SourceFile]) -> None:
-    """A launch of the same files as the one before it shares that one's record."""
-    global _last
-    contents = root, {name: file.data for name, file in files.items()}
-    with contextlib.suppress(OSError):
-        if _last and _last[0] == contents:
-            os.link(_last[1], record)
-    if not record.exists():
-        with record.open("w", encoding="ascii") as lines:
-            lines.write(json.dumps({"root": root}) + "\n")
-            for name, file in files.items():
-                lines.write(f'{{"name": {json.dumps(name)}, "text": {file.json_text}}}\n')
-    _last = contents, record
+    parts = [json.dumps({"root": root}).encode(), b"\n"]
+    for name, file in files.items():
+        parts += b'{"name": ', json.dumps(name).encode(), b', "text": ', file.json_text, b"}\n"
+    data = memoryview(b"".join(parts))
+    record.unlink(missing_ok=True)
+    write_shared(record, len(data), lambda: [data])
 
 
 def _changes(

@@ -24,8 +24,8 @@ class SourceFile:
     data: bytes  # one byte more than MAX_FILE_BYTES, if it is too large
 
     @functools.cached_property
-    def json_text(self) -> str:
-        return json.dumps(self.data.decode(errors="surrogateescape"))
+    def json_text(self) -> bytes:
+        return json.dumps(self.data.decode(errors="surrogateescape")).encode()
 
     def references(self, language: Language) -> References:
         if language not in (known := vars(self)):

@@ -36,8 +36,8 @@ class BlobStore:
 
     @classmethod
     def for_file(cls, file: Path) -> BlobStore | None:
-        """The store for a file of shipped code or of a result. None outside NBLAUNCH_HOME/runs."""
-        runs = next((folder for folder in file.parents[2:4] if folder.name == "runs"), None)
+        """The store for a file in a run folder. None outside NBLAUNCH_HOME/runs."""
+        runs = next((folder for folder in file.parents[1:4] if folder.name == "runs"), None)
         return cls.in_home(runs.parent) if runs else None
 
     def put(self, file: Path, content: Content) -> None:

@@ -92,7 +92,7 @@ class ShellBackend(Backend):
             plan, run = script_plan(job.spec, job.environ), probe.job.run
             if not probe.job.ended:  # its files may have been edited while it waited
                 with recording(job.spec, plan, run, job.environ, job.origin):
-                    run.sources.unlink(missing_ok=True)
+                    pass  # a script has no code to ship
             if probe.release(job.spec.options):
                 write_manifest(job, plan, run)
                 return run
