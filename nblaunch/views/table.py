@@ -21,6 +21,7 @@ from nblaunch.views.view import Action, Query, SlotDrawer, Slots, View
 
 PAGE_SIZE = 20
 _MEASURE_EVERY = 10.0  # seconds
+_SHOWN_SHARED = 2**20  # nearly every job shares a few kilobytes
 _SHARED = "Other jobs have this data too. It is stored once, and freed with the last of them."
 
 
@@ -135,7 +136,7 @@ class JobTable(JobRowsView):
     def _size(self, snapshot: JobSnapshot) -> Html:
         usage = self._usages[snapshot.job.run]
         shared = tag("div.muted", f" {format_size(usage.shared)} shared", title=_SHARED)
-        return join(format_size(usage.size), usage.shared > 0 and shared)
+        return join(format_size(usage.size), usage.shared >= _SHOWN_SHARED and shared)
 
     def _show_more(self, _: None) -> None:
         self._limit += PAGE_SIZE
