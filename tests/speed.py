@@ -1,5 +1,8 @@
 """A DDP loop whose parts take known times, for the tests of timing, verdicts and profiles."""
 
+import nblaunch
+from tests.support import until, write
+
 LOOP = """
 import itertools, os, time, torch
 import torch.distributed as dist
@@ -8,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
+torch.manual_seed(0)
 
 class Rows(Dataset):
     def __init__(self, batches, seconds):
@@ -65,3 +69,12 @@ def loop(**parts):
 def assert_slept(measured, seconds):
     """A busy machine makes a sleep longer, and never shorter."""
     assert all(seconds <= each < seconds + 0.035 for each in measured), (list(measured), seconds)
+
+
+def assert_a_slow_loader_is_found_and_profiled(**where):
+    """On two nodes with one rank each."""
+    job = nblaunch.launch(write("slow.py", loop(data="0.2 * rank", batches=10_000)), **where)
+    until(lambda: job.ended or job.notices)
+    assert [notice.message[:6] for notice in job.notices] == ["Rank 1"], job.logs()
+    assert_slept([job.timing()["data"][1], job.profile(steps=2).summary["data"][1]], 0.2)
+    job.stop()

@@ -25,7 +25,11 @@ def at_end_of_backward(loss: Any, callback: Callable[[], None]) -> Any:
         return None  # it would trace the hook
     queue = private("torch.autograd", "Variable._execution_engine.queue_callback", _TIMING)
     node = getattr(loss, "grad_fn", None)
-    return node and node.register_prehook(lambda _: queue(callback))
+
+    def call_back() -> None:
+        callback()  # below a frame of this module, where a group's cell is never interrupted
+
+    return node and node.register_prehook(lambda _: queue(call_back))
 
 
 def buffer_broadcast() -> tuple[Any, str]:

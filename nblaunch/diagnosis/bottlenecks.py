@@ -72,8 +72,10 @@ def slow_rank(timings: Mapping[int, RankTiming]) -> str:
 
 
 def _starved(times: Times) -> Iterator[int]:
+    """On a busy machine even a trivial loader takes many milliseconds."""
     for rank, time in times.items():
-        if _data(time) >= max(_MIN_SECONDS, _INPUT_SHARE * time.step):
+        if_idle = _data(time) * time.work / _own_time(time) if _data(time) else 0.0
+        if if_idle >= _MIN_SECONDS and _data(time) >= _INPUT_SHARE * time.step:
             yield rank
 
 

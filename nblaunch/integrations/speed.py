@@ -4,8 +4,7 @@ Most are added only at the end of the first step, so a program that does not tra
 """
 
 import functools
-from collections import deque
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,10 +18,9 @@ from nblaunch.integrations.patching import Hook, after, before, hook
 from nblaunch.integrations.profiler import StepProfiler
 from nblaunch.integrations.state import HookState
 from nblaunch.integrations.timeline import Draws, Timeline, Work
-from nblaunch.integrations.timer import StepTimer
+from nblaunch.integrations.timer import BatchSizes, StepTimer
 
 _TIMING, _PROFILING = "timing the steps", "answering job.profile()"
-_MAX_PREFETCHED = 4096  # batches
 
 _Leave = Callable[[Any], None]  # takes the call's result, which is None if it has raised
 
@@ -115,10 +113,10 @@ def _begin_epoch(state: HookState, loader: Any) -> _Leave | None:
 
 @hook(_TIMING)
 def _add_indices(state: HookState, iterator: Any, indices: Any) -> None:
-    """Workers get the indices of a batch some steps before the program gets the batch."""
     if state.timer:
-        sizes = state.timer.batch_sizes.setdefault(iterator, deque(maxlen=_MAX_PREFETCHED))
-        sizes.append(len(indices) if isinstance(indices, Sized) else None)
+        if (sizes := state.timer.batch_sizes.get(iterator)) is None:
+            sizes = state.timer.batch_sizes[iterator] = BatchSizes()
+        sizes.add(indices)
 
 
 @hook(_TIMING)
@@ -136,9 +134,7 @@ def _draw_batch(state: HookState, iterator: Any) -> _Leave | None:
             draws.has_ended = True
         else:
             sizes = timer.batch_sizes.get(iterator)
-            draws.add_batch(
-                sizes.popleft() if sizes else None, _tokens(batch, state.context.seq_len)
-            )
+            draws.add_batch(sizes.take() if sizes else None, _tokens(batch, state.context.seq_len))
 
     return leave
 

@@ -64,7 +64,7 @@ class Timeline:
     def __init__(self, clock: Clock, mark: Any) -> None:
         self._clock, self._marks = clock, [mark]
         self._parts: list[Part] = [Work.REST]  # the one that begins at each mark
-        self._preempted = clock.preempted()
+        self._preempted, self._preempted_before = 0.0, clock.preempted()
         self._latest_draws: Draws | None = None
         self._backward_passes = self._passes_in_optimizer = 0
         self._optimizer_from: int | None = None  # the index of its mark, while one steps
@@ -83,6 +83,8 @@ class Timeline:
     def switch_to(self, part: Part) -> None:
         if part is self._parts[-1] or self.is_spoiled or self._has_ended:
             return
+        if part is Work.COMMUNICATION or self.part is Work.COMMUNICATION:
+            self._count_preemption()
         self._marks.append(mark := self._clock.mark())
         self._parts.append(part)
         self.is_spoiled = mark is None or len(self._marks) > _MAX_MARKS
@@ -118,7 +120,7 @@ class Timeline:
         self._marks.append(mark := self._clock.mark())
         self._has_ended = True
         self.is_spoiled |= mark is None
-        self._preempted = self._clock.preempted() - self._preempted
+        self._count_preemption()
         if self._latest_draws and not self._backward_passes:
             self._latest_draws.is_trained_on = True
         return Timeline(self._clock, mark)
@@ -145,6 +147,12 @@ class Timeline:
             tokens=_total([draws.tokens for draws in counted]),
             is_regular=len(training) == len(every) and not is_edge,
         )
+
+    def _count_preemption(self) -> None:
+        """Up to now. A rank that waits for others loses nothing of its own by it."""
+        before, self._preempted_before = self._preempted_before, self._clock.preempted()
+        if self.part is not Work.COMMUNICATION:
+            self._preempted += self._preempted_before - before
 
     def _seconds_without(self, evaluations: list[Draws]) -> dict[Part, float]:
         """By part. It leaves out all from an evaluation's first batch to its last."""

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +21,26 @@ from nblaunch.system.files import write_record
 
 RECENT_STEPS = 200
 _WRITE_EVERY = 2.0  # seconds
+_MAX_PREFETCHED = 4096  # batches
+
+
+class BatchSizes:
+    """Of one iterator. Workers get a batch's indices some steps before the program gets the batch.
+
+    Those of the first batches were sent before the timing began, so the last ones run out.
+    """
+
+    def __init__(self) -> None:
+        self._ahead: deque[int | None] = deque(maxlen=_MAX_PREFETCHED)
+        self._latest: int | None = None
+
+    def add(self, indices: Any) -> None:
+        self._ahead.append(len(indices) if isinstance(indices, Sized) else None)
+
+    def take(self) -> int | None:
+        if self._ahead:
+            self._latest = self._ahead.popleft()
+        return self._latest
 
 
 class StepTimer:
@@ -38,7 +59,7 @@ class StepTimer:
         self._measured, self._next_write = 0, 0.0
         self._earlier_peak = self.peak = earlier_peak
         self.draws: WeakKeyDictionary[Any, Draws] = WeakKeyDictionary()  # by iterator, in this step
-        self.batch_sizes: WeakKeyDictionary[Any, deque[int | None]] = WeakKeyDictionary()
+        self.batch_sizes: WeakKeyDictionary[Any, BatchSizes] = WeakKeyDictionary()
         self.counts_samples = True
         self.write()
 

@@ -18,7 +18,7 @@ class StepTime:
     data: float | None = None  # waiting for the DataLoader
     optimizer: float | None = None
     communication: float = 0.0  # waiting in collectives, as far as the hooks see it
-    preempted: float = 0.0  # ready to run while other processes had the CPU, in any part
+    preempted: float = 0.0  # ready to run while other processes had the CPU, outside collectives
 
     @property
     def work(self) -> float:

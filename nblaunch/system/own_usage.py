@@ -1,8 +1,11 @@
 """What the calling process and thread have used so far."""
 
+import functools
+import os
 import re
 import resource
 import sys
+import threading
 
 from nblaunch.system.files import bytes_of
 
@@ -17,5 +20,13 @@ def peak_resident_bytes() -> int:
 
 def seconds_preempted() -> float:
     """How long this thread was ready to run, and had no CPU. It is 0 where Linux does not say."""
-    fields = bytes_of("/proc/thread-self/schedstat", 128).split()
-    return int(fields[1]) / 1e9 if fields else 0.0
+    file = _open_schedstat(threading.get_native_id())
+    return 0.0 if file is None else int(os.pread(file, 128, 0).split()[1]) / 1e9
+
+
+@functools.cache  # opening it takes ten times as long as reading it
+def _open_schedstat(thread: int) -> int | None:
+    try:
+        return os.open(f"/proc/self/task/{thread}/schedstat", os.O_RDONLY)
+    except OSError:
+        return None

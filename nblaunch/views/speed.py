@@ -13,6 +13,7 @@ from nblaunch.views.snapshot import JobSnapshot, rounded
 
 MAX_RANKS = 16  # with a row each
 _PERFETTO = "https://ui.perfetto.dev"
+_EXPOSED = "Communication is the part that no compute hides. It includes waiting for slower ranks."
 _MEMORY = {
     "allocated": "Peak memory is that of a GPU's tensors.",
     "resident": "Peak memory is that of a rank's whole process.",
@@ -72,7 +73,7 @@ def profile_card(profile: Profile) -> Html:
         for rank, times in profile.ranks.items()
     }
     operations = (
-        [tag("code", units.clip(name, 200), title=name), format_seconds(seconds), f"{calls:,.3g}"]
+        [tag("code", units.clip(name, 200), title=name), format_seconds(seconds), rounded(calls)]
         for name, seconds, calls, _ in profile.operations.head(SHOWN_OPERATIONS).itertuples()
     )
     perfetto = tag("a", "Perfetto", href=_PERFETTO, target="_blank", rel="noopener noreferrer")
@@ -80,7 +81,7 @@ def profile_card(profile: Profile) -> Html:
     return join(
         tag("p", tag("b", "Profile"), " ", tag("span.muted", _profile_subtitle(profile))),
         _by_rank(parts, {}),
-        tag("p.muted", "Communication counts where no compute hides it, with waits for others."),
+        tag("p.muted", _EXPOSED),
         fold("Costliest operations", table(["Operation", "Time", "Calls"], operations, [1, 2])),
         tag("p", "Each rank's trace opens in ", perfetto, ". They are in ", folder),
     )

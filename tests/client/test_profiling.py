@@ -115,7 +115,7 @@ def own_profiler(until):
 def test_a_cell_of_a_group_is_profiled_and_so_is_the_next():
     first = start_cell(loop(batches=10_000, forward=0.02), group="g")
     assert len(first.profile(steps=1).traces) == 2
-    first.stop()
+    first.stop()  # which must not break off DDP's backward pass
     again = """
         while True:
             model(torch.ones(4, 8)).sum().backward()

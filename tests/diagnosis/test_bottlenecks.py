@@ -9,7 +9,7 @@ from nblaunch.compat.versions import FSDP2_ON_CPU
 from nblaunch.diagnosis.bottlenecks import input_bound, slow_rank
 from nblaunch.integrations.step_statistics import summarize
 from nblaunch.integrations.timeline import MeasuredStep
-from nblaunch.store.timing import StepTime
+from nblaunch.store.timing import StepTime, read_timings
 from tests.cells import run_cell
 from tests.speed import loop
 from tests.support import needs
@@ -22,7 +22,7 @@ SYNCS = "time.sleep(0.1 * (rank == 0)); dist.all_reduce(loss.detach())"
     ("parts", "verdict", "cause"),
     [
         ({"data": "0.1 * rank"}, "Rank 1", "for data"),
-        ({"data": "0.2 * rank", "workers": 2}, "Rank 1", "for data"),
+        ({"data": "0.6 * rank", "workers": 2}, "Rank 1", "for data"),
         ({"forward": "0.1 * rank"}, "Rank 1", "for its own work"),
         ({"backward": "0.1 * (rank == 0)"}, "Rank 0", "for its own work"),
         ({"optimizer": "0.1 * rank", "layer": "nn.BatchNorm1d(8)"}, "Rank 1", "for its own work"),
@@ -44,8 +44,10 @@ def test_the_slow_rank_is_blamed_wherever_the_others_wait_for_it(parts, verdict,
 @pytest.mark.parametrize(("nproc", "workers"), [(2, 0), (1, 4)])
 def test_a_job_whose_loaders_are_all_slow_is_bound_by_input(nproc, workers):
     """With workers, three steps in four have their batch at once, and so has the median one."""
-    parts = {"data": 0.05 * (workers or 1), "workers": workers, "batches": 24}
-    (notice,) = run_cell(loop(**parts), nproc=nproc).notices
+    parts = {"data": 0.1 * (workers or 1), "workers": workers, "batches": 24}
+    job = run_cell(loop(**parts), nproc=nproc)
+    (notice,) = job.notices
+    assert {timing.samples for timing in read_timings(job.run).values()} == {4}
     assert notice.kind == "input-bound" and "num_workers" in notice.message
 
 
@@ -101,6 +103,11 @@ def test_one_slow_loader_does_not_make_the_job_bound_by_input():
 )
 def test_there_is_no_verdict_on(timings):
     assert slow_rank(timings) == input_bound(timings) == ""
+
+
+def test_a_trivial_loader_that_only_waits_for_a_busy_cpu_is_no_cause():
+    step = MeasuredStep(StepTime(step=0.03, data=0.02, preempted=0.027), None, None, True)
+    assert input_bound({0: summarize([step] * 100)}) == ""
 
 
 def test_a_rank_is_not_blamed_for_its_work_unless_others_were_seen_to_wait():
