@@ -72,8 +72,8 @@ def class_with_step(function: Any) -> type | None:
     return next((kind for kind in kinds if vars(kind).get("step") is function), None)
 
 
-def _subclasses(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
+def _subclasses(base: Any) -> Iterator[type]:
+    for kind in base.__subclasses__():
         yield kind
         yield from _subclasses(kind)
 

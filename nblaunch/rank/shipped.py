@@ -19,7 +19,8 @@ def run_code(code: Path, argv: Sequence[str], held: set[str] | None = None) -> b
         report(Noticed("patch-not-sent", message))
     if rank == 0 and manifest.settings:
         report(Note(f"The ranks have the notebook's settings: {_list_settings(manifest)}."))
-    succeeded = run_shipped(code, argv, run and run.result(rank), held, variable_edits())
+    result = run.result(rank) if run else None
+    succeeded = run_shipped(code, argv, result, held, variable_edits())
     if rank == 0 and manifest.seed is not None and has_drawn_unseeded():
         report(
             Note(

@@ -3,17 +3,19 @@
 An autograd graph cannot be pickled. A tensor that has one arrives with a graph of one node, which
 raises if a gradient would have gone on from there to something that the rank can see.
 
-Pickles call `_fill` and `_attach_graphs`: keep their names and parameters.
+Pickles call `_leaf`, `_fill` and `_attach_graphs`: keep their names and parameters.
 """
 
 import functools
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from nblaunch.compat import torch_hooks
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.parts import places_of
+from nblaunch.shipping.unsendable import UnsendableError, UnsendableReason
 
 _MAX_NODES = 200_000  # that one launch visits. Further tensors are taken to depend on every leaf
 _NO_GRAPH = (
@@ -21,6 +23,7 @@ _NO_GRAPH = (
     "no gradient can pass through it. Compute it in the launched code. If it is to be a constant, "
     "send its .detach()."
 )
+_NESTED = UnsendableReason("a nested tensor that needs a gradient", "Send its .detach().")
 
 
 def is_tensor(kind: type) -> bool:
@@ -37,19 +40,23 @@ class SentTensors:
         self._visits = 0
 
     def reduce(self, tensor: Any) -> Any:
+        if tensor.requires_grad and tensor.is_nested:  # torch's pickle gives it another graph
+            raise UnsendableError(tensor, _NESTED)
         if not tensor.is_leaf:
             self.computed.append(tensor)
         elif tensor.requires_grad:
             self._leaves[id(tensor)] = tensor
         attributes, hooks = _dropped_attributes(tensor), torch_hooks.tensor_tables(tensor)
-        if not (attributes or hooks):
+        torch = sys.modules["torch"]
+        is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        if not (attributes or hooks or (is_subclass and tensor.requires_grad)):
             return NotImplemented
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "backward hook")  # "will not be serialized"
             make, arguments, *state = tensor.__reduce_ex__(5)
         if any(part is not None for part in state):  # a subclass that has a pickle of its own
             return make, arguments, *state
-        return make, arguments, (attributes, hooks), None, None, _fill
+        return _leaf, (make, arguments), (attributes, hooks), None, None, _fill
 
     def locate_new(self, name: str, value: Any) -> None:
         """Finds in this value the tensors that are new in `computed`, for an error to name."""
@@ -99,6 +106,16 @@ def _dropped_attributes(tensor: Any) -> dict[str, Any]:
     if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
         attributes["grad"] = tensor.grad
     return attributes
+
+
+def _leaf(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """torch rebuilds a tensor of a subclass as a view of a plain one, which gets its gradient."""
+    tensor = make(*arguments)
+    if tensor.is_leaf:
+        return tensor
+    leaf = tensor.detach().as_subclass(type(tensor)).requires_grad_()
+    vars(leaf).update(vars(tensor))
+    return leaf
 
 
 def _fill(tensor: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:

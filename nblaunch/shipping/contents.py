@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,10 +12,16 @@ from typing import Any
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.imports import user_files
 from nblaunch.shipping.placeholders import ValueKind
-from nblaunch.system.files import read_record, write_record
+from nblaunch.spec.codec import decode, encode
+from nblaunch.system.files import write_record
 
 CELL = "cell.py"  # the launched cell, or the launched function's source
-_MANIFEST = "contents.json"
+# A running group of the first release ends at any other key, so the later ones have their own file.
+_MANIFEST, _ADDITIONS = "contents.json", "additions.json"
+_FIRST_KEYS = {
+    *("function", "future_flags", "pickles", "path_before", "path_after", "packages", "submodules"),
+    *("sources", "classes", "left_out", "assigns", "rebinds", "reads_later"),
+}
 
 
 @dataclass(kw_only=True)
@@ -45,13 +52,19 @@ class CodeManifest:
     patches: list[str] = field(default_factory=list)  # the same for assignments in modules
 
     def write(self, folder: Path) -> None:
-        write_record(folder / _MANIFEST, self)
+        fields = encode(self).items()
+        write_record(folder / _ADDITIONS, {k: value for k, value in fields if k not in _FIRST_KEYS})
+        write_record(folder / _MANIFEST, {k: value for k, value in fields if k in _FIRST_KEYS})
 
     @classmethod
     def read(cls, folder: Path) -> CodeManifest:
-        if manifest := read_record(folder / _MANIFEST, cls):
-            return manifest
-        raise LaunchError(f"{folder} holds no shipped code, or it is damaged.")
+        try:
+            fields = json.loads((folder / _MANIFEST).read_bytes())
+            if (folder / _ADDITIONS).exists():
+                fields |= json.loads((folder / _ADDITIONS).read_bytes())
+            return decode(cls, fields)
+        except (OSError, ValueError, TypeError):
+            raise LaunchError(f"{folder} holds no shipped code, or it is damaged.") from None
 
     @property
     def path(self) -> list[Path]:

@@ -37,7 +37,8 @@ def _reduce(optimizer: Any) -> Any:
 def _fill(optimizer: Any, state: tuple[dict[str, Any], Any]) -> None:
     attributes, own_state = state
     vars(optimizer).update(attributes)
-    optimizer.__setstate__(own_state)
+    if own_state is not None:
+        optimizer.__setstate__(own_state)
 
 
 def reduce_step(function: FunctionType) -> Any:

@@ -214,7 +214,8 @@ class _Packer(RankPickler):
             manifest.kinds = {name: ValueKind.of(self.namespace[name]) for name in missable}
         manifest.settings = library_settings.changed_settings()
         manifest.seed = library_settings.manual_seed()
-        manifest.copied_trackers += trackers.notices_for_active_runs(packages, self._attributes)
+        names = self._attributes | self._modules
+        manifest.copied_trackers += trackers.notices_for_active_runs(manifest, names)
         manifest.patches = list(patches.notices_for_patches(self.namespace, manifest, self._stored))
         manifest.write(folder)
 

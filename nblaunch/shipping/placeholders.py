@@ -5,7 +5,7 @@
 
 import sys
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from nblaunch.errors import LaunchError
 from nblaunch.shipping.definitions import look_up
@@ -36,7 +36,7 @@ class ValueKind:
         """Imports nothing: code that asks whether a value is of a class has loaded that class."""
         places = (name.split(":") for name in self.classes)
         found = (look_up(getattr(sys.modules.get(m), "__dict__", {}), name) for m, name in places)
-        return next(kind for kind in found if issubclass(type(kind), type))
+        return cast(type, next(kind for kind in found if issubclass(type(kind), type)))
 
 
 def placeholder(kind: ValueKind, reason: str) -> Any:

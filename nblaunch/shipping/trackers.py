@@ -1,10 +1,12 @@
 """Finds the studies and runs of the kernel that a rank would record in to no effect."""
 
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from nblaunch.compat import optuna
+from nblaunch.shipping import bytecode
+from nblaunch.shipping.contents import CodeManifest
 from nblaunch.shipping.parts import places_of
 from nblaunch.shipping.unsendable import class_names
 
@@ -63,10 +65,14 @@ def _message(value: Any) -> str:
     return _WANDB_RUN if hasattr(type(value), "log") else ""
 
 
-def notices_for_active_runs(packages: Container[str], names: Container[str]) -> Iterator[str]:
-    """`packages` are those that the shipped code uses, and `names` all the names in it."""
-    wandb, mlflow = (sys.modules.get(n) if n in packages else None for n in ("wandb", "mlflow"))
-    if wandb and "init" not in names and (run := getattr(wandb, "run", None)):
-        yield _ACTIVE_WANDB_RUN.format(run.id)
-    if mlflow and "start_run" not in names and (run := mlflow.active_run()):
-        yield _ACTIVE_MLFLOW_RUN.format(run.info.run_id)
+def notices_for_active_runs(manifest: CodeManifest, names: Set[str]) -> Iterator[str]:
+    """`names` are those in the shipped code, with the names of the modules that it has."""
+    wandb_run = getattr(sys.modules.get("wandb"), "run", None)
+    mlflow_run = getattr(sys.modules.get("mlflow"), "active_run", lambda: None)()
+    if wandb_run or mlflow_run:
+        texts = (file.read_text(errors="replace") for file in manifest.local_modules())
+        names = {*names, *bytecode.identifiers(texts)}
+    if wandb_run and "wandb" in names and "init" not in names:
+        yield _ACTIVE_WANDB_RUN.format(wandb_run.id)
+    if mlflow_run and "mlflow" in {*names, *manifest.packages} and "start_run" not in names:
+        yield _ACTIVE_MLFLOW_RUN.format(mlflow_run.info.run_id)

@@ -21,6 +21,8 @@ x = torch.linspace(-1, 1, 8).reshape(2, 4)
 class Tagged(np.ndarray):
     def __array_finalize__(self, source): self.tag = getattr(source, "tag", None)
 
+class Labelled(torch.Tensor): pass
+
 class Scaled(nn.Parameter):
     def scale(self): return 2
 
@@ -140,6 +142,7 @@ TENSORS = """
 {tensor}.mul_(2)
 {tensor}.tag = {n}
 {new_leaf} = torch.full((4,), {n}.0, requires_grad=True)
+{new_leaf} = torch.ones(4).as_subclass(Labelled).requires_grad_()
 {new_leaf} = Scaled(torch.ones(4))
 {new_leaf} = {module}[0].bias
 {new_leaf} = {module}[2].weight

@@ -19,6 +19,7 @@ CALLED_BY_PICKLES = {
     "arrays._storage": "span device",
     "autograd._attach_graphs": "graphs",
     "autograd._fill": "tensor state",
+    "autograd._leaf": "make arguments",
     "definitions.display": "objects _options",
     "definitions.fill_class": "made state",
     "definitions.fill_function": "function state",

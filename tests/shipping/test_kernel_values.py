@@ -13,7 +13,7 @@ from nblaunch.shipping.contents import CodeManifest
 from nblaunch.store.events import Note, RankEvents
 from tests.cells import run_cell, start_cell
 from tests.shipping.differential import run_here
-from tests.support import TIMEOUT
+from tests.support import TIMEOUT, write
 
 TRAINING = """
 import torch
@@ -192,9 +192,12 @@ LOOKUPS = {
 
 
 @pytest.mark.parametrize(("cell", "expected"), LOOKUPS.items())
-def test_a_lookup_by_a_string_finds_what_it_finds_in_the_kernel(notebook, cell, expected):
+def test_a_lookup_by_a_string_finds_what_it_finds_in_the_kernel(
+    notebook, cell, expected, monkeypatch
+):
     notebook.run(VARIABLES)
     assert notebook.launch(cell) == expected
+    monkeypatch.setitem(sys.modules, "__main__", notebook.main)
     assert run_here(cell, notebook.names, "<here>") == expected
 
 
@@ -292,7 +295,8 @@ def test_an_mlflow_run_of_the_kernel_gets_a_notice_whose_fix_works(monkeypatch, 
     with mlflow.start_run() as run:
         fix = f'mlflow.start_run(run_id="{run.info.run_id}")'
         log = "mlflow.log_metric('loss', 1)"
-        (message,) = messages(start_cell(log, "import mlflow", nproc=1))
+        write("logs_loss.py", f"import mlflow; {log}")
+        (message,) = messages(start_cell("import logs_loss", nproc=1))
         assert fix in message
         assert messages(start_cell(f"{fix}; {log}", "import mlflow", nproc=1)) == []
     assert mlflow.get_run(run.info.run_id).data.metrics == {"loss": 1}

@@ -185,6 +185,11 @@ def test_a_cell_gives_on_a_rank_what_it_gives_in_the_kernel(notebook, earlier, c
             "m",
             "`m.0.f` is a lock",
         ),
+        (
+            "import torch; n = torch.nested.nested_tensor([torch.ones(1)], requires_grad=True)",
+            "n",
+            r"`n` is a nested tensor.*detach",
+        ),
         ("import weakref; r = [weakref.ref(sys)]", "r", r"`r\[0\]` is .*Create it"),
     ],
 )
