@@ -43,6 +43,33 @@ def test_fp16_trains_as_on_a_card_without_bf16(found, folder, name):
     assert "in fp16" in getattr(checks, JOB_CHECKS[name])()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"precision": "bf16"}, {"strategy": "fsdp"}, {"strategy": "fsdp", "precision": "bf16"}],
+    ids=str,
+)
+def test_an_estimate_is_near_the_peak_of_the_gpus_allocator(found, folder, options):
+    if "precision" in options and not all(gpu.bf16 for gpu in found):
+        pytest.skip("needs bf16")
+    assert "a real rank took" in JobChecks(found, str(folder)).estimate(**options)
+
+
+def test_an_estimate_knows_the_gpus_memory_and_takes_none_of_it(found):
+    def train():
+        import torch
+
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        model = torch.nn.Linear(1 << 20, 1 << 20, device="cuda")  # 4 TiB
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            model(torch.ones(1, 1 << 20, device="cuda")).sum().backward()
+            optimizer.step()
+
+    estimate = nblaunch.estimate(train)
+    assert estimate.device_memory == min(gpu.total_bytes for gpu in found)
+    assert estimate.fits is False
+
+
 def test_a_checkpoint_under_the_programs_own_nccl_uses_each_ranks_gpu(found):
     def train():
         import torch

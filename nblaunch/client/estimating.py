@@ -5,14 +5,14 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nblaunch.backends import environment
 from nblaunch.backends.local.launcher import prepare
-from nblaunch.client.submission import Submission, submission_of
+from nblaunch.client.submission import Submission
 from nblaunch.compat.versions import ESTIMATE
 from nblaunch.diagnosis.kinds import classify
 from nblaunch.diagnosis.observed import TrainingReports
@@ -23,6 +23,7 @@ from nblaunch.estimation.protocol import Report, Request, report_file
 from nblaunch.launchers.invocations import DEEPSPEED, OLD_TORCHRUN
 from nblaunch.planning.command import Command, typed_command
 from nblaunch.planning.estimate_plan import EstimatePlan, plan_for_estimate
+from nblaunch.planning.shell import call_spec
 from nblaunch.spec import variables
 from nblaunch.spec.codec import to_json
 from nblaunch.spec.estimate import Estimate, allowance
@@ -42,6 +43,7 @@ from nblaunch.system.waiting import wait_until
 _START = "from nblaunch.estimation.main import main; main()"  # `__main__` is the program's
 _LAST_OUTPUT = 2000  # bytes, to show from a program that has exited with no exception
 _NEEDED_GPUS = "The code needs CUDA, so the figures are for GPUs, which this job would not have."
+_OF_A_PROBE = (variables.RUNTIME_DIR, variables.HOLD, variables.NEEDS_LAUNCHER, variables.RELAY)
 _VARIABLES = {
     **dict.fromkeys(variables.VISIBILITY, ""),
     **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"), "0"),
@@ -63,29 +65,29 @@ class _NeedsGpus(LaunchError):
     """The program has failed on a CPU, at a line that asks for CUDA."""
 
 
-def estimate(target: Any, args: Sequence[Any] = (), **options: Any) -> Estimate:
-    """The peak memory and the FLOPs of one rank of what `launch` would start.
-
-    The program runs on fake tensors, as far as its second optimizer step. All else that it does
-    until then really happens, such as reading its data. `device_memory="80GB"` plans for GPUs that
-    are not here. It raises LaunchError, with the line, for code that it cannot follow.
-    """
-    submission = submission_of(target, args, options)
-    return estimate_submission(submission, submission.spec.options)
-
-
 def estimate_submission(
     submission: Submission, options: Options, cancel: threading.Event | None = None
 ) -> Estimate:
     """Blocks, in any thread. Setting `cancel` ends the process, and raises EstimateCancelled."""
     spec, cancel = replace(submission.spec, options=options), cancel or threading.Event()
+    environ: Mapping[str, str] = os.environ
     if spec.target.form in ("shell", "program"):
-        raise LaunchError("An estimate needs the launcher's command. Give that, not the script.")
+        spec, environ = _launcher_call(submission, spec)
     try:
-        return _estimate(submission, spec, os.environ, cancel, needs_gpus=False)
+        return _estimate(submission, spec, environ, cancel, needs_gpus=False)
     except _NeedsGpus:
-        found = _estimate(submission, spec, os.environ, cancel, needs_gpus=True)
+        found = _estimate(submission, spec, environ, cancel, needs_gpus=True)
         return replace(found, notes=(_NEEDED_GPUS, *found.notes))
+
+
+def _launcher_call(submission: Submission, spec: Spec) -> tuple[Spec, dict[str, str]]:
+    """A bash script is run as far as its first call of a launcher, as for a dry run."""
+    plan = submission.plan(spec.options)
+    if (call := submission.launcher_call()) is None:
+        reasons = " ".join(problem.message for problem in plan.problems)
+        raise LaunchError(f"There is no estimate without a call of a launcher. {reasons}")
+    own = {name: value for name, value in call.environ.items() if name not in _OF_A_PROBE}
+    return call_spec(spec, call, {}).updated(python=call.python), own
 
 
 def _estimate(

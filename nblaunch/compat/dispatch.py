@@ -16,6 +16,7 @@ _fake = functools.partial(private, "torch._subclasses.fake_tensor", feature=FEAT
 _active_mode = private(torch, "_C._get_dispatch_mode", FEATURE)
 _FAKE_MODE = private(torch, "_C._TorchDispatchModeKey.FAKE", FEATURE)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
 
 DependsOnValues = _fake("DynamicOutputShapeException")
 Unsupported = _fake("UnsupportedOperatorException")
@@ -45,7 +46,7 @@ class Operator:
 
 
 @functools.cache
-def _operator(overload: Any) -> Operator:
+def operator_of(overload: Any) -> Operator:
     schema = private(overload, "_schema", FEATURE)
     namespace, _, name = schema.name.partition("::")
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -57,7 +58,7 @@ def _operator(overload: Any) -> Operator:
         parameters=tuple(argument.name for argument in schema.arguments),
         returns=tuple(str(value.type) for value in schema.returns),
         written=tuple(written),
-        is_view=overload.is_view or changes_view or name in ("_unsafe_view", "lift_fresh"),
+        is_view=overload.is_view or changes_view or name in _UNDECLARED_VIEWS,
         reads_value=torch.Tag.data_dependent_output in overload.tags,
     )
 
@@ -82,7 +83,7 @@ def dispatch_mode(handler: Handler) -> Any:
                 return overload(*args, **kwargs or {})
             if any(kind not in _PLAIN for kind in types):
                 return NotImplemented
-            return handler(_operator(overload), args, kwargs or {})
+            return handler(operator_of(overload), args, kwargs or {})
 
     return Mode()
 
@@ -157,8 +158,18 @@ def infer(operator: Operator, args: Any, keywords: dict[str, Any]) -> tuple[Any,
         keywords = {name: map_leaves(to_tensor, value) for name, value in keywords.items()}
         results = operator.call(*args, **keywords)
         formula = flop_counter.flop_registry.get(_same_flops(operator))
+        args = [value for value in args if not isinstance(value, torch.dtype)]  # they fail on one
         flops = int(formula(*args, **keywords, out_val=results)) if formula else None
+        if operator.name == "mkldnn_rnn_layer":
+            results = *results[:3], _lstm_workspace(args[0], results[0])
         return map_leaves(to_layout, results), flops
+
+
+def _lstm_workspace(inputs: Any, outputs: Any) -> Any:
+    """torch takes it to be empty. oneDNN keeps 4 gates, and 6 states with their gradients."""
+    steps, batch, hidden = outputs.shape
+    elements = 4 * steps * batch * hidden + 12 * (steps + 1) * batch * max(inputs.shape[2], hidden)
+    return outputs.new_empty(elements * outputs.itemsize, dtype=torch.uint8)
 
 
 def _same_flops(operator: Operator) -> Any:

@@ -79,6 +79,7 @@ def pretend_gpus(
     for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
         vars(module).update({name: new for name, new in functions.items() if hasattr(module, name)})
     vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop"), _returning(0)))
+    torch._C._get_accelerator = _returning(torch.device("cuda"))
     torch.distributed.is_nccl_available = _returning(True)
     torch.version.cuda = torch.version.cuda or "12.4"
     os.environ["PYTORCH_DDP_USE_SIDE_STREAM"] = "0"

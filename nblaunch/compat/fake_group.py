@@ -38,7 +38,9 @@ def use_fake_groups(on_backend: Callable[[str], None]) -> None:
     c10d._new_process_group_helper = create_fake
     dist.init_process_group = c10d.init_process_group = init_process_group
     dist.device_mesh.init_process_group = init_process_group
-    dist.monitored_barrier = c10d.monitored_barrier = lambda *args, **keywords: None
+    for name in ("barrier", "monitored_barrier"):  # they would make a tensor on a GPU themselves
+        for module in (dist, c10d):
+            setattr(module, name, lambda *args, **keywords: _finished([]))
 
 
 def group_size(boxed_group: Any) -> int:
@@ -52,7 +54,10 @@ def is_sum(boxed_reduction: Any) -> bool:
 
 def finished_work(result: list[Any]) -> Any:
     """What a collective's operator returns. DDP takes the tensors from its future."""
+    return private(_finished(result), "boxed", FEATURE)()
+
+
+def _finished(result: list[Any]) -> Any:
     future: Any = torch.futures.Future()
     future.set_result(result)
-    work = private(torch, "_C._distributed_c10d._create_work_from_future", FEATURE)(future)
-    return private(work, "boxed", FEATURE)()
+    return private(torch, "_C._distributed_c10d._create_work_from_future", FEATURE)(future)

@@ -1,5 +1,6 @@
 """Collectives with no other rank. Every rank is taken to hold what rank 0 holds."""
 
+from dataclasses import replace
 from typing import Any
 
 from nblaunch.compat.dispatch import Operator
@@ -29,6 +30,10 @@ def run_collective(operator: Operator, given: dict[str, Any], storages: Storages
     else:
         for tensor in outputs:
             storages.allocation_of(tensor).has_values = False
+    if operator.name == "_reduce_scatter_base_" and not storages.allocation_of(second).on_gpu:
+        copy = replace(storages.allocation_of(second), part="other")  # which gloo reduces
+        storages.ledger.set_size(copy, second.nbytes)
+        storages.ledger.set_size(copy, 0)
     for allocation in map(storages.allocation_of, (*outputs, *inputs)):
         if allocation.part == "activations":  # a buffer of DDP or FSDP
             allocation.part = "other"

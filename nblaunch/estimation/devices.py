@@ -46,7 +46,7 @@ def _device_of(tensor: Any) -> Any:
         allocation = recorded(plain.untyped_storage())
     except NotImplementedError:  # it is inside `vmap` or `grad`
         return _GPU
-    return _GPU if allocation and allocation.on_device else _CPU
+    return _GPU if allocation and allocation.on_gpu else _CPU
 
 
 def _device_of_first(args: tuple[Any, ...]) -> Any:
@@ -106,9 +106,9 @@ def _place_results(
             return make(*args, **keywords).to(args[0].device if device is None else device)
         device = _DEVICE(_as_device(default(args) if device is None else device))
         if device.type != "cuda":
-            with operators.placing(on_device=False):
+            with operators.placing(on_gpu=False):
                 return make(*args, device=device, **keywords)
-        with operators.placing(on_device=True):
+        with operators.placing(on_gpu=True):
             result = make(*args, device=_CPU, **keywords)
         return result if result.is_cuda else _moved(result)
 
@@ -132,7 +132,7 @@ def _replace_moves(operators: Operators) -> None:
         device = device or source
         options = {"memory_format": memory_format} if memory_format else {}
         is_gpu, copy = device.type == "cuda", copy or device.type != source.type
-        with operators.placing(on_device=is_gpu):
+        with operators.placing(on_gpu=is_gpu):
             return convert(tensor, _CPU if is_gpu else device, dtype, copy=copy, **options)
 
     def cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **keywords: Any) -> Any:

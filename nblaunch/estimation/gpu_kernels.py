@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 
+from nblaunch.estimation.protocol import note
+
 # CUDA's autocast runs these in float32, and the CPU's leaves them in the type of their input.
 _IN_FLOAT32 = (
     *("layer_norm", "group_norm", "softmax.int", "log_softmax.int", "softplus", "logsumexp"),
     *("exp", "expm1", "log", "log10", "log2", "log1p", "reciprocal", "rsqrt", "erfinv"),
     *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "sum", "sum.dim_IntList", "cumsum", "cumprod"),
     *("linalg_vector_norm", "cosine_similarity"),
+)
+_RECURRENT = (
+    "Recurrent layers count as a loop over time steps. cuDNN's kernels need another amount."
 )
 
 _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
@@ -24,18 +29,24 @@ def use_gpu_kernels() -> None:
         _library.impl(operator, functools.partial(_in_float32, operator), "AutocastCPU")
     _library.impl("dropout", _dropout, "AutogradCPU")
     _library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+    torch.backends.mkldnn.enabled = False
+    torch.nn.RNNBase.flatten_parameters = lambda module: note(_RECURRENT)
 
 
 def _use_cpu_autocast() -> None:
-    """The CPU's autocast takes the place of CUDA's, and has its default type."""
-    torch.set_autocast_dtype("cpu", torch.float16)
+    """The CPU's autocast takes the place of CUDA's, whose default type is float16."""
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
         setattr(torch, name, functools.partial(_on_cpu, getattr(torch, name)))
     initialize = torch.autocast.__init__
 
     @functools.wraps(initialize)
-    def autocast(context: Any, device_type: str, *args: Any, **keywords: Any) -> None:
-        initialize(context, "cpu" if device_type == "cuda" else device_type, *args, **keywords)
+    def autocast(
+        context: Any, device_type: str, dtype: Any = None, *args: Any, **keywords: Any
+    ) -> None:
+        if device_type == "cuda":
+            current = torch.get_autocast_dtype() if torch.is_autocast_enabled() else torch.float16
+            device_type, dtype = "cpu", dtype or current
+        initialize(context, device_type, dtype, *args, **keywords)
 
     torch.autocast.__init__ = autocast
 

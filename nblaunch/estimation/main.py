@@ -26,7 +26,7 @@ from nblaunch.estimation.pretrained import skip_weights
 from nblaunch.estimation.protocol import Request, refuse
 from nblaunch.estimation.steps import Steps
 from nblaunch.estimation.storages import Storages
-from nblaunch.estimation.values import follow_exports
+from nblaunch.estimation.values import follow_reads
 from nblaunch.estimation.zero import calculate_zero
 from nblaunch.spec.codec import from_json
 from nblaunch.spec.variables import RUN
@@ -63,18 +63,18 @@ def _end_with(parent: ProcessId) -> None:
 
 def _fake_everything(request: Request) -> Steps:
     is_gpu = request.gpus > 0
-    ledger = Ledger(is_gpu)
+    ledger = Ledger()
     storages = Storages(ledger, is_gpu)
     operators = Operators(storages)
     steps = Steps(storages, operators)
     use_fake_groups(on_backend=functools.partial(_check_backend, is_gpu))
     if is_gpu:
         memory = request.device_memory or _USUAL_GPU_MEMORY
-        pretend_gpus(request.gpus, memory, lambda: ledger.total, lambda: ledger.peak)
+        pretend_gpus(request.gpus, memory, lambda: ledger.on_gpu.now, lambda: ledger.on_gpu.peak)
         use_fake_gpu(operators)
         use_gpu_kernels()
     storages.follow_resizes()
-    follow_exports(storages)
+    follow_reads(storages)
     follow_loaders(operators, steps)
     steps.install()
     discard_outputs(Path(os.environ[RUN], "discarded"), storages.holds_fakes)

@@ -23,25 +23,26 @@ from nblaunch.estimation.storages import Storages, is_dense, recorded, tensors_i
 
 # The largest results that are computed, in bytes. Whole numbers are what decides shapes.
 _REAL_FLOATS, _REAL_INTEGERS, _REAL_DATA = 1 << 20, 1 << 26, 1 << 28
-_ALL_REAL_DATA = 1 << 30  # that is made before the first weight
+_ALL_REAL_DATA = 1 << 29  # that is made before the first forward pass
 
 # These take only a shape or a type from their argument.
 _LIKE = {f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
 _LIKE |= {f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")}
 _FINITE = {"isnan", "isinf", "isposinf", "isneginf"}  # numbers are taken to be finite
+_ZEROS_LIKE = torch.ops.aten.zeros_like.default
 _CHECKS = {"_amp_foreach_non_finite_check_and_unscale_", "_assert_async", "_linalg_check_errors"}
 _NO_ARITHMETIC = {"aten", "prims", "fsdp", "_c10d_functional", "_c10d_functional_autograd"}
 _NO_FORMULA = {"mkldnn_rnn_layer", "_trilinear", "_int_mm", "addbmm", "_cdist_forward"}
 
 _SHAPE = (
-    "The shape of the result of {} depends on the values of a tensor that is computed from the "
-    "weights, and fake tensors have no values."
+    "The shape of the result of {} depends on the values of a fake tensor. The weights are fake, "
+    "and so is what is computed from them."
 )
 _OPERATOR = "torch cannot find the shape of the result of {} without running it."
 
 
 class _ThreadState(threading.local):
-    on_device: bool | None = None  # where the call that is running has asked for its result
+    on_gpu: bool | None = None  # where the call that is running has asked for its result
     is_loading = False  # a DataLoader is making a batch
 
 
@@ -50,38 +51,35 @@ class Operators:
         self._storages = storages
         self._thread = _ThreadState()
         self._data_bytes = 0
-        self._has_weights = False
         self.flops = 0
         self.are_flops_complete = True
         self.current_part: Callable[[], str] = lambda: "other"
         self.has_trained = False  # an operator has been recorded for a backward pass
 
     @contextlib.contextmanager
-    def placing(self, on_device: bool) -> Iterator[None]:
+    def placing(self, on_gpu: bool) -> Iterator[None]:
         """Results are on the GPU, or on its host, wherever the arguments are."""
-        before, self._thread.on_device = self._thread.on_device, on_device
+        before, self._thread.on_gpu = self._thread.on_gpu, on_gpu
         try:
             yield
         finally:
-            self._thread.on_device = before
+            self._thread.on_gpu = before
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Results are computed even if they are large, and are not counted."""
         before, self._thread.is_loading = self._thread.is_loading, True
         try:
-            with self.placing(on_device=False):
+            with self.placing(on_gpu=False):
                 yield
         finally:
             self._thread.is_loading = before
 
     def add_weight(self, parameter: Any) -> None:
-        self._has_weights = True
         for allocation in self._storages.allocations_of(parameter):
             allocation.has_values &= not parameter.is_floating_point()
-            if not self._storages.is_gpu and not allocation.on_device:  # it came from the kernel
-                allocation.on_device = True
-                self._storages.ledger.set_size(allocation, allocation.size)
+            if not allocation.share and not allocation.on_gpu:  # it is the kernel's, or a file's
+                self._storages.ledger.set_share(allocation, 1)
 
     def run(self, operator: Operator, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         tensors = tensors_in((args, *keywords.values()))
@@ -109,7 +107,7 @@ class Operators:
         elif operator.name == "wait_tensor":
             return args[0]
         elif operator.name in _FINITE:
-            return self._all_false(args[0], inputs)
+            operator, keywords = dispatch.operator_of(_ZEROS_LIKE), {"dtype": torch.bool}
         elif operator.is_in_place:
             self._overwrite(operator, args, keywords)
             return args[0] if operator.returns else None
@@ -135,15 +133,15 @@ class Operators:
             self._storages.mark(parameter.grad, "gradients")
 
     def _is_making_data(self) -> bool:
-        is_early = not self._has_weights and self._data_bytes < _ALL_REAL_DATA
+        is_early = not self.has_trained and self._data_bytes < _ALL_REAL_DATA
         return is_early or self._thread.is_loading
 
-    def _is_on_device(self, inputs: list[Allocation]) -> bool:
-        """With no argument and no request, it is a buffer that torch itself has made."""
-        if self._thread.on_device is not None:
-            return self._thread.on_device
-        is_beside = not inputs or any(allocation.on_device for allocation in inputs)
-        return is_beside or not self._storages.is_gpu
+    def _new(self, size: int, inputs: list[Allocation], has_values: bool) -> Allocation:
+        """With no argument and no request for a device, it is a buffer that torch has made."""
+        if (on_gpu := self._thread.on_gpu) is None:
+            on_gpu = self._storages.is_gpu and (not inputs or any(each.on_gpu for each in inputs))
+        part, share = self.current_part(), 0 if self._thread.is_loading else 1
+        return Allocation(size=size, has_values=has_values, on_gpu=on_gpu, part=part, share=share)
 
     def _view(
         self, operator: Operator, args: Any, keywords: dict[str, Any], inputs: list[Allocation]
@@ -165,9 +163,8 @@ class Operators:
             if allocation := recorded(storage):
                 self._storages.ledger.set_size(allocation, storage.nbytes())
             else:
-                self._data_bytes += storage.nbytes()
-                place, part = self._is_on_device(inputs), self.current_part()
-                self._storages.record(storage, Allocation(storage.nbytes(), place, True, part))
+                self._data_bytes += 0 if self._thread.is_loading else storage.nbytes()
+                self._storages.record(storage, self._new(storage.nbytes(), inputs, has_values=True))
         return results
 
     def _fake(
@@ -192,13 +189,12 @@ class Operators:
                 return self._into(outs, layouts) if operator.returns else None
         if can_compute and self._is_small(layouts):
             return self._compute(operator, args, keywords, inputs)
-        place, part = self._is_on_device(inputs), self.current_part()
+        return map_leaves(functools.partial(self._make_fake, inputs), layouts)
 
-        def make(layout: Any) -> Any:
-            is_tensor = isinstance(layout, Layout)
-            return self._storages.make_fake(layout, place, part) if is_tensor else layout
-
-        return map_leaves(make, layouts)
+    def _make_fake(self, inputs: list[Allocation], layout: Any) -> Any:
+        if not isinstance(layout, Layout):
+            return layout
+        return self._storages.make_fake(layout, self._new(layout.size, inputs, has_values=False))
 
     def _is_small(self, layout: Any) -> bool:
         if not isinstance(layout, Layout):
@@ -220,14 +216,7 @@ class Operators:
         return tuple(outs) if outs[1:] else outs[0]
 
     def _reallocate(self, tensor: Any, layout: Layout) -> None:
-        old = self._storages.allocation_of(tensor)
-        tensor.set_(self._storages.make_fake(layout, old.on_device, old.part))
-
-    def _all_false(self, tensor: Any, inputs: list[Allocation]) -> Any:
-        result = torch.zeros((), dtype=torch.bool, device="cpu").expand(tensor.shape)
-        allocation = Allocation(tensor.numel(), self._is_on_device(inputs), True, "other")
-        self._storages.record(result.untyped_storage(), allocation)
-        return result
+        tensor.set_(self._make_fake([self._storages.allocation_of(tensor)], layout))
 
     def _masks_as_positions(self, indices: list[Any]) -> list[Any]:
         """With positions in place of a mask of real values, the result's shape is known."""

@@ -24,6 +24,9 @@ _IDLE_OPTIMIZER = (
     f"One of the program's optimizers had not stepped when another had made {_MAX_WAIT} steps. "
     "Its gradients and its state are not counted."
 )
+_LEFT_ON_THE_CPU = (
+    "The program never moves its model to a GPU. The figures count all its tensors, its data too."
+)
 _UNEVEN_STEPS = (
     "The two steps differ in size, as when batches vary in length. A later step may need more."
 )
@@ -40,6 +43,7 @@ class Steps:
         self._trained: set[int] = set()  # the ids of the parameters of those
         self._in_step = self._in_backward = self._backward_passes = 0  # the first two are depths
         self._flops: list[int] = []  # at the end of each step
+        self._backward_flops = [0]  # in each step. An evaluation adds none
         self._after_first_step: set[Allocation] = set()
         self.zero_stage: int | None = None
 
@@ -66,10 +70,13 @@ class Steps:
             if self._backward_passes > _MAX_BACKWARD_PASSES:
                 refuse(f"{_MAX_BACKWARD_PASSES} backward passes have led to no step. {_NO_STEP}")
             self._in_backward += 1
+            before = self._operators.flops
             try:
                 backward(*args, **keywords)
             finally:
                 self._in_backward -= 1
+            if not self._in_backward:
+                self._backward_flops[-1] += self._operators.flops - before
 
         torch.optim.Optimizer.__init__ = add_optimizer
         torch.autograd.backward = run_backward
@@ -115,14 +122,15 @@ class Steps:
         self._stepped.clear()
         self._trained.clear()
         self._flops.append(self._operators.flops)
-        live = set(self._storages.ledger.live)
+        live = set(self._storages.ledger.everywhere.live)
         if len(self._flops) == 1:
             self._after_first_step = live
+            self._backward_flops.append(0)
             return
         for allocation in live & self._after_first_step:
             if allocation.part == "activations":  # which would have been freed by now
                 allocation.part = "other"
-        if self._flops[1] != 2 * self._flops[0]:
+        if self._backward_flops[0] != self._backward_flops[1]:
             note(_UNEVEN_STEPS)
         self._finish()
 
@@ -142,7 +150,11 @@ class Steps:
                 self._storages.mark(buffer, "weights")
         *_, before, after = 0, *self._flops
         flops = after - before if self._operators.are_flops_complete else None
-        parts = self._storages.ledger.parts()
+        parts = self._storages.ledger.on_gpu.parts()
+        if not parts["weights"]:
+            parts = self._storages.ledger.everywhere.parts()
+            if self._storages.is_gpu:
+                note(_LEFT_ON_THE_CPU)
         finish(Report(parts=parts, flops_per_step=flops, zero_stage=self.zero_stage))
 
 

@@ -27,9 +27,9 @@ class Storages:
         self._made = 0
         self._watches: dict[Allocation, Any] = {}
 
-    def make_fake(self, layout: Layout, on_device: bool, part: str) -> Any:
+    def make_fake(self, layout: Layout, allocation: Allocation) -> Any:
         storage = self._unused_memory(layout.size)
-        self.record(storage, Allocation(layout.size, on_device, False, part))
+        self.record(storage, allocation)
         tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
         return tensor.set_(storage, 0, layout.shape, layout.stride)
 
@@ -64,8 +64,11 @@ class Storages:
         storage = tensor.untyped_storage()
         if allocation := recorded(storage):
             return allocation
-        is_counted = not self.is_gpu and storage.resizable()  # as torch's allocator has it
-        return self.record(storage, Allocation(storage.nbytes(), is_counted, True, "other"))
+        share = int(storage.resizable())  # only then does torch's allocator hold it
+        data = Allocation(
+            size=storage.nbytes(), has_values=True, on_gpu=False, part="other", share=share
+        )
+        return self.record(storage, data)
 
     def allocations_of(self, tensor: Any) -> list[Allocation]:
         """For a tensor of any class."""

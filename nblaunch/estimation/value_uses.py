@@ -24,6 +24,7 @@ _ALLOCATES_NOTHING = {
     *("min", "max", "sum", "abs", "round", "sorted", "any", "all", "zip", "enumerate"),
     *("list", "tuple", "dict", "str", "repr", "type", "format", "join", "time"),
     *("tensor", "as_tensor", "detach", "cpu", "state_dict", "zero_grad", "exit"),
+    *("open", "Path", "mkdir", "makedirs", "replace", "rename", "remove", "barrier"),
 }
 # A function that shows, stores or scores a value, by a word of its name.
 _RECORDS = re.compile(
@@ -60,8 +61,9 @@ class Source:
         calls = list(self._calls_at(line))
         if is_truth and (choices := [c for c in calls if _name(c) in ("min", "max", "sorted")]):
             return self._follow(choices, is_whole=False)
-        is_shown = any(isinstance(node, ast.JoinedStr) for node in self._nodes_at(line))
-        if is_whole and not is_shown and not any(map(_is_harmless, calls)):
+        is_text = any(isinstance(node, ast.JoinedStr) for node in self._nodes_at(line))
+        is_shown = is_text or any(_RECORDS.search(_name(call)) for call in calls)
+        if is_whole and not is_shown:
             return Uses({line})
         return self._follow(calls, is_whole=False)
 
@@ -133,7 +135,7 @@ class Source:
         calls = [node for node in nodes if isinstance(node, ast.Call)]
         if isinstance(branch, ast.While) and any(_name(call) == "step" for call in calls):
             return  # it only decides how long the training lasts
-        raised = {node.exc for node in nodes if isinstance(node, ast.Raise)}
+        raised = {part for node in nodes if isinstance(node, ast.Raise) for part in ast.walk(node)}
         if isinstance(branch, ast.While) or not all(_is_harmless(c) or c in raised for c in calls):
             uses.deciding_lines.add(branch.test.lineno)
             return

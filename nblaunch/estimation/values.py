@@ -80,8 +80,8 @@ def _trace(frame: FrameType, event: str, _: Any) -> Any:
 def _refuse(frame: FrameType, read: str) -> NoReturn:
     is_own_line = read == str(describe(frame)) and first_user_frame([describe(frame)])
     refuse(
-        "A shape or a branch depends on the value of a tensor that is computed from the weights, "
-        f"and fake tensors have no values.{'' if is_own_line else f' It is read at {read}'}"
+        "A shape or a branch depends on the value of a fake tensor. The weights are fake, and so "
+        f"is what is computed from them.{'' if is_own_line else f' The value is read at {read}'}"
     )
 
 
@@ -100,7 +100,25 @@ def _source(path: str) -> Source:
     return Source(text)
 
 
-def follow_exports(storages: Storages) -> None:
+def follow_reads(storages: Storages) -> None:
+    _guard_exports(storages)
+    torch.isfinite = torch.Tensor.isfinite = _is_finite
+    torch.nn.functional.one_hot = functools.partial(_one_hot, torch.nn.functional.one_hot)
+
+
+def _is_finite(input: Any) -> Any:
+    """By the two operators whose answer is known for a fake tensor."""
+    return ~(input.isnan() | input.isinf())
+
+
+def _one_hot(one_hot: Any, tensor: Any, num_classes: int = -1) -> Any:
+    """On a CPU, torch would read the values even if it is given their range."""
+    if num_classes < 0:
+        return one_hot(tensor)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+def _guard_exports(storages: Storages) -> None:
     """`tolist` and `numpy` read a tensor's memory with no operator."""
 
     def guard(export: Any) -> Any:

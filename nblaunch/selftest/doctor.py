@@ -25,6 +25,7 @@ JOB_CHECKS = {
     "DDP": "ddp",
     "FSDP": "fsdp",
     "checkpoint": "checkpoint",
+    "estimate": "estimate",
     "out of memory": "out_of_memory",
     "Stop": "stop",
 }

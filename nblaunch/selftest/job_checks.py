@@ -11,14 +11,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from nblaunch.client.estimating import estimate_submission
 from nblaunch.client.job import Job
 from nblaunch.client.launching import launch
-from nblaunch.compat.versions import FSDP2, FSDP2_ON_CPU
+from nblaunch.client.submission import submission_of
+from nblaunch.compat.versions import ESTIMATE, FSDP2, FSDP2_ON_CPU
 from nblaunch.forkserver.client import why_no_forkserver
 from nblaunch.selftest import programs
 from nblaunch.selftest.report import Failed, Skipped
 from nblaunch.selftest.setup_checks import last_line
 from nblaunch.spec.problems import count
+from nblaunch.spec.sizes import format_size
 from nblaunch.system.nvml import Gpu, gpu_usage
 from nblaunch.system.waiting import wait_until
 
@@ -28,6 +31,8 @@ _HUNG = (
     "If ranks on GPUs hang in a collective, try NCCL_P2P_DISABLE=1, and see what NCCL_DEBUG=INFO "
     "prints. If the machine was only busy, run the doctor again."
 )
+# The width of the model, which has to dwarf the workspaces of CUDA's libraries, and the tolerance.
+_ESTIMATED_ON_GPUS, _ESTIMATED_ON_A_CPU = (1024, 0.1), (128, 0.05)
 _DTYPES = {"bf16": "torch.bfloat16", "fp16": "torch.float16"}
 _SEND_TENSOR = """
 import json, sys, torch
@@ -103,6 +108,21 @@ class JobChecks:
                     raise Failed(f"After a restore the losses were {again}, and not {first}.")
         return "A restored run repeated its losses."
 
+    def estimate(self, **options: Any) -> str:
+        if reason := ESTIMATE.why_unavailable():
+            raise Skipped(reason)
+        width, tolerance = _ESTIMATED_ON_GPUS if self.gpus else _ESTIMATED_ON_A_CPU
+        with self._job(programs.peak_memory, (True, width), **options) as job:
+            real = _results(job)[0]
+        options |= {**self._where, "time_limit": _TIMEOUT}
+        submission = submission_of(programs.peak_memory, (False, width), options)
+        estimated = estimate_submission(submission, submission.spec.options).peak_bytes
+        figures = f"{format_size(estimated)}, and a real rank took {format_size(real)}."
+        if abs(estimated - real) > tolerance * real:
+            fix = "Jobs are not affected. Do not rely on estimates here, and please report it."
+            raise Failed(f"The estimate is off by over {tolerance:.0%}: {figures}", fix)
+        return f"The estimate was {figures}"
+
     def out_of_memory(self) -> str:
         with self._job(programs.runs_out_of_memory, nproc=1) as job:
             _wait(job, lambda: job.ended)
@@ -166,9 +186,14 @@ class JobChecks:
         if status != "passed":
             raise (Failed if status == "failed" else Skipped)(*texts)
 
-    def _job(self, program: Callable[[], Any], **options: Any) -> AbstractContextManager[Job]:
-        where = {} if self.gpus else {"nproc": 2, "devices": "cpu"}
-        return _launched(program, (), {**where, "output_dir": self.folder, **options})
+    @property
+    def _where(self) -> dict[str, Any]:
+        return {} if self.gpus else {"nproc": 2, "devices": "cpu"}
+
+    def _job(
+        self, program: Callable[..., Any], args: tuple[Any, ...] = (), **options: Any
+    ) -> AbstractContextManager[Job]:
+        return _launched(program, args, {**self._where, "output_dir": self.folder, **options})
 
 
 def round_trip(tensor: Any) -> list[str]:

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from nblaunch.compat.memory import PeakMemory
 from nblaunch.rank.configuration import config
 from nblaunch.rank.metrics import log
 
@@ -147,3 +148,20 @@ def holds_memory() -> None:
     held = torch.ones(HELD_BYTES, dtype=torch.uint8, device=config().device)
     print(HOLDING, held[0].item())
     time.sleep(600)
+
+
+def peak_memory(measure: bool, width: int) -> int | None:
+    """Trains a small transformer for two steps. Returns the real peak of its tensors, in bytes."""
+    import torch
+
+    cfg = config()
+    peak = PeakMemory(cfg.device.type) if measure else None
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+    model = cfg.wrap(torch.nn.TransformerEncoder(layer, 4))
+    del layer
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        model(torch.randn(8, width // 2, width, device=cfg.device)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return peak.stop() if peak else None

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import nblaunch
-from nblaunch.compat.versions import FSDP2_ON_CPU
+from nblaunch.compat.versions import ESTIMATE, FSDP2_ON_CPU
 from nblaunch.selftest import doctor, programs, setup_checks
 from nblaunch.selftest.job_checks import JobChecks
 from nblaunch.selftest.report import Failed, Skipped
@@ -39,6 +39,7 @@ def test_every_check_passes_on_cpus_and_leaves_nothing(folder):
     report = json.loads(done.stdout)
     outcomes = {check["name"]: check["status"] for check in report["checks"]}
     skipped = {"GPUs", "launch after CUDA", *["FSDP"] * bool(FSDP2_ON_CPU.why_unavailable())}
+    skipped |= {"estimate"} if ESTIMATE.why_unavailable() else set()
     assert (done.returncode, report["ok"]) == (0, True), done.stdout
     assert {name for name, status in outcomes.items() if status != "passed"} == skipped
     assert outcomes.keys() >= doctor.JOB_CHECKS.keys() and "torch" in report["versions"]
