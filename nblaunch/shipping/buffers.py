@@ -89,8 +89,8 @@ class BufferWriter:
                     span = self._spans[number]
                     locations[number] = len(regions), span.address - union.address, span.size
                 regions.append(FileRegion(name, union.offset, union.size, len(union.members)))
-        (folder / _TABLE).write_text(json.dumps([regions, locations]))
-        blobs.share([folder / _TABLE])
+        table = json.dumps([regions, locations]).encode()
+        blobs.write_shared(folder / _TABLE, len(table), lambda: [memoryview(table)])
 
     def _unions(self) -> list[_MemorySpan]:
         """In the order of pickling, which unlike that of addresses is the same in every process."""

@@ -12,7 +12,7 @@ from typing import Any
 from nblaunch.shipping import bytecode
 from nblaunch.system.blobs import MIN_SIZE
 
-_LEAST_LENGTH = dict.fromkeys((bytes, bytearray, str), MIN_SIZE)
+_LEAST_LENGTH: dict[type, int] = dict.fromkeys((bytes, bytearray, str), MIN_SIZE)
 _LEAST_LENGTH |= dict.fromkeys((list, tuple, dict, set, frozenset), 1000)
 
 

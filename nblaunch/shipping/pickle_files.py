@@ -18,7 +18,10 @@ class PickleFiles:
     def open_next(self) -> None:
         self._file.close()
         self.count += 1
-        self._file = (self._folder / f"value-{self.count}.pickle").open(self._mode)
+        path = self._folder / f"value-{self.count}.pickle"
+        if self._mode == "wb":
+            path.unlink(missing_ok=True)  # other jobs may share an earlier one
+        self._file = path.open(self._mode)
 
     def write(self, data: Any) -> Any:
         return self._file.write(data)

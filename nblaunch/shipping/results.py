@@ -25,7 +25,8 @@ _FROM_GPU = "from-gpu"
 def save_result(value: Any, folder: Path, from_kernel: Mapping[str, int]) -> None:
     """Saves a value, or why it cannot be saved. `from_kernel` has the id of each shipped global."""
     temporary = folder.with_name(f".{folder.name}.{os.getpid()}")
-    temporary.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(temporary, ignore_errors=True)  # of a killed attempt that had the same pid
+    temporary.mkdir(parents=True)
     problem = ""
     try:
         with (temporary / _VALUE).open("wb") as file:

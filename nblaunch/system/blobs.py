@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from nblaunch.system import locks
+from nblaunch.system.files import stat_of
 
 MIN_SIZE = 1 << 16  # a smaller file is not worth sharing
 _BLOCK = 1 << 21  # each has its own checksum, so that threads can share the work
@@ -54,7 +55,7 @@ class BlobStore:
             _add(blob, file, content)
 
     def inodes(self) -> set[int]:
-        return {entry.inode() for entry in self._entries()}
+        return {stat_of(entry.path).st_ino for entry in self._entries()}
 
     def free_unused(self) -> int:
         """Deletes the blobs that no run folder has, and returns the bytes that they took."""
@@ -89,6 +90,7 @@ def size_on_disk(file: os.stat_result) -> int:
 
 def write_shared(file: Path, size: int, content: Content) -> None:
     """Writes a new file, or links it to a blob with the same bytes. It must never be changed."""
+    file.unlink(missing_ok=True)
     if size >= MIN_SIZE and (store := BlobStore.for_file(file)):
         store.put(file, content)
     else:

@@ -149,7 +149,7 @@ def test_equal_values_share_a_file_and_no_memory():
 
 def test_ranks_that_save_one_result_at_once_write_it_once(monkeypatch):
     written, write, together = [], blobs._write, threading.Barrier(4)
-    monkeypatch.setattr(blobs, "_write", lambda *args: written.append(write(*args)))
+    monkeypatch.setattr(blobs, "_write", lambda *args: written.append(args[0]) or write(*args))
     data = np.arange(4 * MB)
 
     def rank(_):
@@ -158,7 +158,7 @@ def test_ranks_that_save_one_result_at_once_write_it_once(monkeypatch):
 
     with ThreadPoolExecutor(4) as ranks:
         folders = list(ranks.map(rank, range(4)))
-    assert len(written) == 1 and du(home()) < 33 * MB
+    assert [path.suffix for path in written].count(".bin") == 1 and du(home()) < 33 * MB
     assert all(np.array_equal(load_result(folder), data) for folder in folders)
 
 
@@ -170,6 +170,19 @@ def test_without_hard_links_each_job_has_its_own_copy(monkeypatch, code):
     array, text = load_result(saved(value))
     assert np.array_equal(array, value[0]) and text == value[1]
     assert 18 * MB < du(home()) < 19 * MB
+
+
+def test_writing_over_shared_files_changes_no_other_folder():
+    old, new = ((np.full(MB, number), bytes([number]) * MB) for number in (1, 2))
+    kept, result = saved(old), saved(old)
+    result.rename(result.with_name(f".{result.name}.{os.getpid()}"))  # as a killed rank leaves it
+    save_result(new, result, {})
+    assert [(a[-1], b[-1]) for a, b in map(load_result, (kept, result))] == [(1, 1), (2, 2)]
+    kept, code = packed(value=old), packed(value=old)
+    before = {file: file.read_bytes() for file in kept.iterdir()}
+    pack_cell("value", {"value": new}, code)
+    assert all(file.read_bytes() == data for file, data in before.items())
+    assert (code / "buffers-0.bin").read_bytes() == new[0].tobytes()
 
 
 def test_a_folder_is_whole_without_the_store_and_in_a_copy(folder):

@@ -10,6 +10,7 @@ import pytest
 
 import nblaunch
 from nblaunch.shipping.packing import pack_cell
+from nblaunch.spec.sizes import format_size
 from nblaunch.store import disk
 from nblaunch.store.folder import home
 from nblaunch.views.table import JobTable
@@ -56,17 +57,19 @@ def test_ls_gives_each_jobs_size_its_shared_part_and_the_true_total(runs):
     done = subprocess.run(["nblaunch", "ls"], capture_output=True, text=True)
     header, _, first = done.stdout.splitlines()
     assert header.split()[-3:] == ["SIZE", "SHARED", "NAME"]
-    assert first.split()[-5:-1] == ["12.1", "MiB", "8.00", "MiB"]
-    assert done.stderr.startswith("nblaunch: 12.1 MiB on disk for 2 jobs")
+    assert first.split()[-5:-1] == f"{format_size(du(runs[0].path))} 8.00 MiB".split()
+    total = du(runs[0].path) + du(runs[1].path) - 8 * MIB
+    assert 12 * MIB < total < 13 * MIB
+    assert done.stderr.startswith(f"nblaunch: {format_size(total)} on disk for 2 jobs")
 
 
 def test_the_table_shows_sizes_and_follows_a_deletion(runs):
-    table = JobTable(nblaunch.jobs())
+    table, size = JobTable(nblaunch.jobs()), format_size(du(runs[0].path))
     try:
-        assert "12.1 MiB 8.00 MiB shared" in page(table).text
+        assert f"{size} 8.00 MiB shared" in page(table).text
         shutil.rmtree(runs[1].path)
         until(lambda: table.tick() or "shared" not in page(table).text)
-        assert "12.1 MiB" in page(table).text
+        assert size in page(table).text
     finally:
         table.close()
 
