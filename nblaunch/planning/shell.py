@@ -125,21 +125,26 @@ def training_without_launcher(program: str, options: Options) -> str:
     )
 
 
-def _plan(spec: Spec, call: LauncherCall, run: RunFolder, env: dict[str, str]) -> Plan:
+def call_spec(spec: Spec, call: LauncherCall, env: dict[str, str]) -> Spec:
+    """The spec of a launcher call, as if the user had typed it with the script's options."""
     options = replace(spec.options.updated(dict.fromkeys(_ALREADY_APPLIED)), env=env)
     for name in ("config_file", "output_dir"):  # they were typed before any `cd` of the script
         if path := getattr(options, name):
             path = os.path.join(working_folder(spec), os.path.expanduser(path))
             options = options.updated({name: path})
     target = Target(form="command", entry=call.words[0], args=tuple(call.words[1:]))
-    command = Spec(target=target, folder=call.cwd, options=options)
+    return Spec(target=target, folder=call.cwd, options=options)
+
+
+def _plan(spec: Spec, call: LauncherCall, run: RunFolder, env: dict[str, str]) -> Plan:
+    command = call_spec(spec, call, env)
     try:
         plan = make_plan(
             command, machine.detect_machine(call.python, call.environ), run, call.environ
         )
     except LaunchError as refusal:
         problems = (error(str(refusal)),)
-        words = [call.python, *call.words[1:]] if target.entry == "python" else call.words
+        words = [call.python, *call.words[1:]] if call.words[0] == "python" else call.words
         plan = Plan(engine="bash", command=words, entry=None, cwd=call.cwd, problems=problems)
     words = [plan.command[0], *call.debugger, *plan.command[1:]]
     cut = [warning(_TRAILING_SPACE)] if call.words[-1] == " " else []

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from IPython import get_ipython
+
 from nblaunch.client.batch_search import find_batch_size
 from nblaunch.client.estimating import EstimateCancelled
 from nblaunch.client.known_estimates import (
@@ -74,7 +76,7 @@ class PanelEstimates:
         self._submission, self._on_change = submission, on_change
         self._work: Work | None = None
         self._had_estimate = False
-        self._digest, self._digest_due = "", 0.0
+        self._digest, self._digest_due, self._digest_cell = "", 0.0, 0
 
     def state(self, options: Options, plan: Plan | None) -> MemoryState:
         work = self._work
@@ -119,8 +121,9 @@ class PanelEstimates:
 
     def _code_digest(self, submission: Submission) -> str:
         """Not at each key if that would slow down typing, as when the cell uses a large list."""
-        if (began := time.monotonic()) >= self._digest_due:
-            self._digest = ""
+        cell = getattr(get_ipython(), "execution_count", 0)
+        if (began := time.monotonic()) >= self._digest_due or cell != self._digest_cell:
+            self._digest, self._digest_cell = "", cell
             with contextlib.suppress(LaunchError):  # a value can no longer be shipped
                 self._digest = code_digest(submission)
             cost = time.monotonic() - began

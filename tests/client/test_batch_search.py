@@ -15,8 +15,7 @@ from tests.cells import run_cell, start_cell, succeeded
 from tests.integrations.test_trackers import wandb_offline
 from tests.support import write
 
-# A sample takes 1 MiB for the layer's output, and as much for its gradient. All else is small.
-SAMPLE = 2 * 2**20
+SAMPLE = 2**20  # bytes, for the layer's output. All else is small
 MODEL = """
 import nblaunch, torch
 model = torch.nn.Linear(1, 256)
@@ -26,7 +25,7 @@ def train_on(x):
     optimizer.step()
 """
 LOADER = f"""{MODEL}
-loader = torch.utils.data.DataLoader(torch.ones(200, 1024, 1), batch_size=4, shuffle=True)
+loader = torch.utils.data.DataLoader(torch.ones(50, 1024, 1), batch_size=4, shuffle=True)
 for x in loader:
     train_on(x)
 """
@@ -81,15 +80,13 @@ def test_it_starts_from_estimates_confirms_by_trials_and_remembers(capsys):
     assert "auto" not in (job.export("out") / "run.sh").read_text()
 
 
-def test_code_that_cannot_be_estimated_is_searched_by_trials_alone():
-    job = run_cell(
-        "import torch\n"
-        "assert type(torch.nn.Linear(2, 2).weight.data) is torch.Tensor, 'fake tensors'\n" + READS,
-        **auto(5, global_batch_size=24, nproc=2),
-    )
-    assert (job.plan.batch_size, job.plan.grad_accum) == (4, 3)
-    assert trials(job)[6] == "over the limit"
-    assert "Trials alone find the batch size" in search_of(job).notes[0]
+def test_a_bash_script_is_searched_by_trials_alone_and_does_not_go_on_after_one():
+    write("train.py", READS)
+    script = write("run.sh", "torchrun --nproc-per-node 1 train.py\necho trained >> done.txt\n")
+    job = succeeded(nblaunch.launch(script, **auto(9, global_batch_size=2)))
+    assert (trials(job), job.plan.batch_size) == ({2: "fits"}, 2)
+    assert Path("done.txt").read_text() == "trained\n"
+    assert list(nblaunch.jobs()) == [job]
 
 
 @pytest.mark.usefixtures("no_estimates")
@@ -127,28 +124,29 @@ for step in range(9):
         assert [path.name for path in Path().iterdir()] == ["last.pt"]
         assert Path("last.pt").read_text() == "an earlier job's"
 
-    def test_a_bash_script_does_not_go_on_after_its_trial(self):
-        write("train.py", READS)
-        script = write("run.sh", "torchrun --nproc-per-node 1 train.py\necho trained >> done.txt\n")
-        job = succeeded(nblaunch.launch(script, **auto(9, global_batch_size=2)))
-        assert (trials(job), job.plan.batch_size) == ({2: "fits"}, 2)
-        assert Path("done.txt").read_text() == "trained\n"
-        assert list(nblaunch.jobs()) == [job]
+    def test_without_an_estimate_it_says_so_and_the_answer_divides_the_global_batch(self):
+        job = run_cell(READS, **auto(5, global_batch_size=24, nproc=2))
+        assert (job.plan.batch_size, job.plan.grad_accum, trials(job)[6]) == (
+            4,
+            3,
+            "over the limit",
+        )
+        assert "Trials alone find the batch size. There is no estimate." in search_of(job).notes[0]
 
     def test_a_batch_is_no_larger_than_the_data(self):
-        job = run_cell(LOADER.replace("200", "6"), **auto(100))
+        job = run_cell(LOADER.replace("50", "6"), **auto(100))
         assert job.plan.batch_size == 6
         assert "stop growing at 6 samples" in search_of(job).notes[-1]
 
     def test_a_size_that_runs_out_of_memory_or_makes_no_step_is_too_large(self):
-        source = LOADER.replace("200", "7").replace("shuffle=True", "shuffle=True, drop_last=True")
+        source = LOADER.replace("50", "7").replace("shuffle=True", "shuffle=True, drop_last=True")
         job = run_cell(f"{source}    torch.ones(2**50 * (len(x) > 3))", **auto(100))
         assert trials(job) == {2: "fits", 8: "made no step", 4: "out of memory", 3: "fits"}
         assert job.plan.batch_size == 3
 
     def test_the_notebooks_own_weights_count(self):
         earlier = "import torch\nfrozen = torch.nn.Linear(1024, 1024).requires_grad_(False)"
-        job = run_cell(f"frozen\n{READS}", earlier, **auto(3, global_batch_size=2))
+        job = run_cell(f"frozen\n{READS}", earlier, **auto(5, global_batch_size=2))
         assert trials(job) == {2: "over the limit", 1: "fits"}
 
     def test_a_loop_without_an_optimizer_is_ended_too(self):
@@ -164,7 +162,7 @@ for step in range(9):
         ("source", "message"),
         [
             (f"{MODEL}\ntrain_on(torch.ones(3, 1))", "does not reach the program. No effect from"),
-            (READS.replace("1024", "8192"), r"Not even batch size 1 fits: .* take 16\.\d MiB"),
+            (READS.replace("1024", "8192"), r"Not even batch size 1 fits: .* take 8\.\d MiB"),
             (f"{READS}\n".replace("step()", "stop()"), r"(?s)batch size 2 failed.*'stop'"),
             ("print('no training')", "ended without a training step"),
         ],

@@ -81,6 +81,21 @@ def test_spellings_and_launchers_names_mean_the_same():
     assert read(*words).options == expected
 
 
+def test_auto_is_a_batch_size_until_a_number_replaces_it():
+    options = read("--batch-size", "Auto", "--grad-accum", "2").options
+    assert (options.batch_size, options.numbers()) == (None, {"grad_accum": 2})
+    assert option_words(options) == ["--batch-size", "auto", "--grad-accum", "2"]
+    assert options.updated({"batch_size": 8}) == Options(batch_size=8, grad_accum=2)
+    assert options.changed({"global_batch_size": 8}).chosen().keys() == {
+        "batch_size",
+        "global_batch_size",
+    }
+    with pytest.raises(OptionError, match="or auto, not 'max'"):
+        read("--batch-size", "max")
+    with pytest.raises(OptionError, match="--grad-accum takes"):
+        read("--grad-accum", "auto")
+
+
 def test_all_after_the_target_is_the_programs():
     line = read("--rdzv-id", "7", "--standalone", "--sbatch", "--time 5", "t.py", "--lr", "1")
     assert line.options == Options(
@@ -106,6 +121,7 @@ VALUES = st.fixed_dictionaries(
         "warmup": st.integers(0, 10**6) | st.floats(1e-9, 0.999),
         "devices": st.just("cpu") | st.lists(st.integers(0, 7), min_size=1, unique=True),
         "device_memory": st.integers(1000, 10**13),
+        "batch_size": st.just("auto") | st.integers(1, 64),
         "name": TEXT,
         "cold": st.booleans(),
         "node_rank": st.integers(0, 3),
