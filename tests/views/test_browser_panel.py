@@ -3,6 +3,7 @@
 import pytest
 
 import nblaunch
+from tests.client.test_batch_search import READS
 from tests.support import until
 from tests.views.browsing import press, type_into
 
@@ -107,3 +108,20 @@ def test_nothing_is_cut_in_a_narrow_page(create):
         .map((each) => each.textContent)"""
     until(lambda: panel.bounding_box()["width"] < 450)
     until(lambda: panel.evaluate(cut) == [])
+
+
+def test_the_estimates_bar_follows_the_batch_size_and_a_fix_makes_it_fit(create):
+    notebook = create(f"%%launch --panel -n 1 --batch-size 8 --device-memory 6MiB{READS}")
+    panel = shown(notebook.run(1))
+    press(panel, "Estimate")
+    memory = panel.locator(".nbl-estimate")
+    expect(memory).to_contain_text("does not fit")
+    memory.get_by_role("button", name="Use batch size 4 with accumulation 2").click()
+    expect(panel.get_by_label("Global batch")).to_have_value("8")
+    expect(memory.locator(".nbl-succeeded")).to_have_text("fits")
+    expect(memory.get_by_role("button", name="Estimate")).to_be_visible()
+    type_into(panel.get_by_label("Global batch"), "")
+    type_into(panel.get_by_label("Batch size"), "3")
+    expect(memory).to_contain_text("interpolated from batch sizes 2 and 8")
+    bar, part = (memory.locator(f).bounding_box() for f in (".nbl-memory", "div.nbl-activations"))
+    assert part["width"] / bar["width"] == pytest.approx(0.5, abs=0.02)
