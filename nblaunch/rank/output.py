@@ -1,5 +1,6 @@
 """Sends a rank's stdout and stderr to its log, in the order in which they are written."""
 
+import errno
 import fcntl
 import functools
 import os
@@ -16,6 +17,7 @@ from nblaunch.system.files import open_for_append
 
 _RELAY_TIMEOUT = 1.0  # the relay stands still while the script's own pipe is full
 _EMPTY = bytes(4)
+_NOT_THE_LOG = (errno.EPIPE, errno.EAGAIN, errno.EBADF)  # a pipe or a closed stream gives these
 
 
 def redirect_output(run: RunFolder) -> None:
@@ -54,10 +56,11 @@ def _record_failed_writes(stream: Any) -> None:
         try:
             written = write(data)
             # Unbuffered text that is cut short would lose its end with no error.
-            while written and written < len(data):
+            while type(data) is bytes and written and written < len(data):
                 written += write(data[written:]) or 0
         except OSError as error:
-            record_loss(run_folder(), "logs", error.errno)
+            if error.errno not in _NOT_THE_LOG:
+                record_loss(run_folder(), "logs", error.errno)
             raise
         return written
 

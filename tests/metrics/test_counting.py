@@ -14,6 +14,7 @@ from nblaunch.store.outputs import EntryReader
 from tests.metrics.folders import Job
 from tests.metrics.splits import seeded
 from tests.rank.ranks import rank  # noqa: F401
+from tests.support import write
 
 
 @pytest.fixture
@@ -202,3 +203,18 @@ def test_every_value_is_kept_or_there_is_a_notice(start, calls):
     assert kept == logged or job.notices()
     if all(step is None for step, _, _ in calls):
         assert kept == logged and not job.notices()
+
+
+@pytest.mark.parametrize("report", ["log", "print"])
+def test_the_last_row_after_a_real_restart_is_the_live_attempts(report):
+    program = """
+        import os, sys, nblaunch
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        for n in range(5, 7) if attempt else range(10):
+            values = {"epoch": n // 4, "step": n % 4, "loss": n + 0.5 + 100 * attempt}
+            nblaunch.log(values) if sys.argv[1] == "log" else print(values)
+        sys.exit(1 - attempt)
+        """
+    job = nblaunch.launch(write("train.py", program), [report], max_restarts=1).check()
+    assert job.metrics()["loss"].tolist() == [0.5, 1.5, 2.5, 3.5, 4.5, 105.5, 106.5]
+    assert job.metrics()["epoch"].to_dict() == {n: n // 4 for n in range(7)}
