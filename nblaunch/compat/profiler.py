@@ -1,5 +1,6 @@
 """The private parts of torch by which the hooks time and profile a rank's steps."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,13 +24,18 @@ def at_end_of_backward(loss: Any, callback: Callable[[], None]) -> Any:
     compiler = sys.modules.get("torch._dynamo.compiled_autograd")
     if compiler and private(compiler, "compiled_autograd_enabled", _TIMING):
         return None  # it would trace the hook
-    queue = private("torch.autograd", "Variable._execution_engine.queue_callback", _TIMING)
+    queue = _queue_callback()
     node = getattr(loss, "grad_fn", None)
 
     def call_back() -> None:
         callback()  # below a frame of this module, where a group's cell is never interrupted
 
     return node and node.register_prehook(lambda _: queue(call_back))
+
+
+@functools.cache
+def _queue_callback() -> Any:
+    return private("torch.autograd", "Variable._execution_engine.queue_callback", _TIMING)
 
 
 def buffer_broadcast() -> tuple[Any, str]:

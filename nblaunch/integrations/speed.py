@@ -64,9 +64,11 @@ def _leave(_: HookState, leave: _Leave, result: Any) -> None:
 
 
 def _timeline(state: HookState) -> Timeline | None:
-    """None also inside a DataLoader: all that it does counts as waiting for data."""
+    """None if this step is left out, and inside a DataLoader, where all is a wait for data."""
     timeline = state.timer and state.timer.timeline
-    return timeline if timeline and not isinstance(timeline.part, Draws) else None
+    if not timeline or timeline.is_spoiled or isinstance(timeline.part, Draws):
+        return None
+    return timeline
 
 
 @hook(_TIMING)

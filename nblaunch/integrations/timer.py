@@ -54,9 +54,9 @@ class StepTimer:
         self._launch = int(os.environ.get(variables.LAUNCH, 0))
         self._thread = threading.get_ident()
         self._timeline = Timeline(clock, clock.mark())
-        self._unread: deque[Timeline] = deque(maxlen=RECENT_STEPS)  # a GPU has yet to get there
+        self._unread: deque[Timeline] = deque(maxlen=RECENT_STEPS)
         self._recent: deque[MeasuredStep] = deque(maxlen=RECENT_STEPS)
-        self._measured, self._next_write = 0, 0.0
+        self._count, self._next_write = 0, 0.0
         self._earlier_peak = self.peak = earlier_peak
         self.draws: WeakKeyDictionary[Any, Draws] = WeakKeyDictionary()  # by iterator, in this step
         self.batch_sizes: WeakKeyDictionary[Any, BatchSizes] = WeakKeyDictionary()
@@ -69,13 +69,16 @@ class StepTimer:
         return self._timeline if threading.get_ident() == self._thread else None
 
     def end_step(self) -> None:
+        """Of very short steps, only enough are timed to fill the next record."""
+        if len(self._unread) == RECENT_STEPS and time.monotonic() < self._next_write:
+            self.leave_out_step()
+            return
         ended, self._timeline = self._timeline, self._timeline.end()
         self.draws.clear()
         if not ended.is_spoiled:
             self._unread.append(ended)
-        before = self._measured
-        self._read()
-        has_doubled = self._measured.bit_length() > before.bit_length()
+            self._count += 1
+        has_doubled = self._count.bit_count() == 1 and not ended.is_spoiled
         if has_doubled or time.monotonic() >= self._next_write:
             self.write()
 
@@ -83,7 +86,8 @@ class StepTimer:
         self._timeline.is_spoiled = True
 
     def write(self) -> None:
-        self._read()
+        while self._unread and self._unread[0].has_passed:
+            self._recent.append(self._unread.popleft().measure())
         # The program may reset torch's own record of the peak.
         peaks = filter(None, (self.peak, self.clock.peak_memory()))
         self.peak = max(peaks, key=lambda peak: (peak.kind == "allocated", peak.bytes))
@@ -100,8 +104,3 @@ class StepTimer:
             self._file.parent.mkdir(exist_ok=True)
             write_record(self._file, timing)
         self._next_write = time.monotonic() + _WRITE_EVERY
-
-    def _read(self) -> None:
-        while self._unread and self._unread[0].has_passed:
-            self._recent.append(self._unread.popleft().measure())
-            self._measured += 1
