@@ -34,6 +34,7 @@ core_tests() {
         tests/integrations/test_trainer.py::test_the_logs_are_exact_and_have_the_rate_that_was_used \
         "tests/test_docs.py::test_a_pages_python_runs_in_one_kernel_and_its_jobs_succeed[README.md]" \
         tests/selftest/test_doctor.py::test_every_check_passes_on_cpus_and_leaves_nothing \
+        tests/client/test_provenance.py::test_a_late_import_or_read_gets_the_file_of_the_launch_under_its_own_path \
         tests/client/test_launching.py::test_a_job_listens_on_loopback_only "${@:2}"
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 from nblaunch.backends.registry import backend_for
 from nblaunch.client.submission import Submission
 from nblaunch.planning.sources import find_sources
+from nblaunch.shipping.contents import CodeManifest
 from nblaunch.store.folder import new_run
 from nblaunch.store.job import StoredJob
 from nblaunch.store.provenance import read_code_record
@@ -40,9 +41,9 @@ def code_digest(submission: Submission) -> str:
         )
         shipped = [*code.glob("*.py"), *code.glob("*.pickle")]
         parts = files | {file.name: file.read_bytes() for file in shipped}
-    digest = hashlib.sha256(
-        ascii((spec.target.entry, spec.target.args, spec.target.source)).encode()
-    )
+        settings = CodeManifest.read(code).settings if submission.ship else {}
+    target = spec.target.entry, spec.target.args, spec.target.source
+    digest = hashlib.sha256(ascii((target, settings)).encode())
     for name in sorted(parts):
         digest.update(hashlib.sha256(parts[name]).digest())
     return digest.hexdigest()

@@ -123,6 +123,13 @@ def test_stop_gives_each_node_one_sigterm_and_its_grace(cluster):
     assert (job.logs().count("saving"), job.logs().count("saved")) == (2, 2)
 
 
+def test_stop_cancels_a_job_whose_supervisor_is_suspended(cluster):
+    job = waiting_job()
+    supervisor_of(job).suspend()
+    job.stop()
+    assert (job.state, cluster.state(job)) == ("stopped", "CANCELLED")
+
+
 def test_a_job_that_someone_else_cancels_is_stopped(cluster):
     number = (job := waiting_job()).status().slurm_job
     cluster.ask("scancel", number)

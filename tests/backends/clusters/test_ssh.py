@@ -85,6 +85,8 @@ class TestACell:
         assert [result["host"] for result in job.results()] == list(ALIASES.values())
         assert job.result(1)["ballast"].sum() == 3_000_000
         assert "trained on birch" in job.logs(rank=1)
+        first, second = (max(job.run.result(n).iterdir(), key=os.path.getsize) for n in (0, 1))
+        assert first.samefile(second)
 
     def test_brings_back_tensorboard_scalars(self, job):
         assert job.metrics()["boarded"].dropna().to_dict() == {3: 0.5}
@@ -149,6 +151,15 @@ def test_a_kernel_restarted_in_mid_run_stops_the_job_and_nothing_is_left(hosts, 
     kernel.restart(now=True)
     printed(job, f"line {len(job.logs(rank=1).splitlines()) + 5}\n", times=2)
     kernel.run("nblaunch.attach('count').stop()")
+    assert job.state == "stopped"
+    assert_no_trace(hosts)
+
+
+def test_stop_ends_a_job_whose_supervisor_is_suspended(hosts):
+    job = nblaunch.launch(write("count.py", COUNTING), hosts="a,b")
+    printed(job, "line 5\n", times=2)
+    supervisor_of(job).suspend()
+    job.stop()
     assert job.state == "stopped"
     assert_no_trace(hosts)
 
