@@ -13,7 +13,6 @@ from typing import Any
 from nblaunch.backends import environment
 from nblaunch.backends.local.launcher import prepare
 from nblaunch.client.submission import Submission
-from nblaunch.compat.versions import ESTIMATE
 from nblaunch.diagnosis.kinds import classify
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.tracebacks import first_user_frame, frames
@@ -21,7 +20,6 @@ from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.errors import LaunchError
 from nblaunch.estimation.protocol import Report, Request, report_file
 from nblaunch.launchers.invocations import DEEPSPEED, OLD_TORCHRUN
-from nblaunch.planning.command import Command, typed_command
 from nblaunch.planning.estimate_plan import EstimatePlan, plan_for_estimate
 from nblaunch.planning.shell import call_spec
 from nblaunch.spec import variables
@@ -32,7 +30,7 @@ from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.rank_config import RankConfig
 from nblaunch.spec.secrets import Masker
-from nblaunch.spec.spec import Spec, Target
+from nblaunch.spec.spec import Spec
 from nblaunch.store.events import Raised, RankEvents
 from nblaunch.store.folder import RunFolder
 from nblaunch.system.files import bytes_of, read_record, size_of
@@ -101,15 +99,12 @@ def _estimate(
     with tempfile.TemporaryDirectory(prefix="nblaunch-estimate-") as folder:
         run = RunFolder(Path(folder, "estimate"))
         planned = plan_for_estimate(spec, run, environ, needs_gpus)
-        plan = planned.plan
-        command = _command_of(plan, environ)
-        if reason := ESTIMATE.why_unavailable(command.installation.version):
-            raise LaunchError(reason)
+        plan, python = planned.plan, planned.command.installation.python
         run.create()
         prepare(plan)
         if submission.ship:
             submission.ship(run.code)
-        words = [command.installation.python, "-c", _START, to_json(_request(command, planned))]
+        words = [python, "-c", _START, to_json(_request(planned))]
         env = _environment(plan, run, environ)
         code = _run(words, env, plan.cwd, run, cancel, spec.options.time_limit)
         mask = Masker(known_secrets(spec, environ))
@@ -124,13 +119,8 @@ def _estimate(
         raise LaunchError(mask(f"There is no estimate. {report.refusal}{line}"))
 
 
-def _command_of(plan: Plan, environ: Mapping[str, str]) -> Command:
-    target = Target(form="command", entry=plan.command[0], args=tuple(plan.command[1:]))
-    return typed_command(Spec(target=target, folder=plan.cwd), target.entry, plan.cwd, environ)
-
-
-def _request(command: Command, planned: EstimatePlan) -> Request:
-    engine, plan = command.engine, planned.plan
+def _request(planned: EstimatePlan) -> Request:
+    command, engine, plan = planned.command, planned.command.engine, planned.plan
     if engine.on("no_python"):
         raise LaunchError("An estimate can only follow a Python program. Leave out --no-python.")
     rank_flag = []

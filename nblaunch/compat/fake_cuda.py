@@ -11,7 +11,9 @@ import torch
 from nblaunch.compat.dispatch import FEATURE
 from nblaunch.compat.private import private
 
-_CAPABILITY = (8, 0)  # the first with bf16 and flash attention
+# For code that asks, the GPU is an A100.
+_CARD = {"major": 8, "minor": 0, "multi_processor_count": 108, "warp_size": 32, "uuid": ""}
+_CARD |= {"clock_rate": 1_410_000, "memory_clock_rate": 1_593_000, "memory_bus_width": 5120}
 _DO_NOTHING = (
     *("init", "_lazy_init", "set_device", "set_device_index", "set_stream", "synchronize"),
     *("empty_cache", "ipc_collect", "set_per_process_memory_fraction", "set_sync_debug_mode"),
@@ -52,8 +54,7 @@ def pretend_gpus(
 ) -> None:
     """`torch.cuda` and `torch.accelerator` answer as on a node with `count` GPUs."""
     stream = _Stream()
-    card = SimpleNamespace(name="GPU", total_memory=memory, multi_processor_count=108, uuid="")
-    card.major, card.minor = _CAPABILITY
+    card = SimpleNamespace(name="GPU", total_memory=memory, **_CARD)
     answers = {
         **dict.fromkeys(_DO_NOTHING),
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
@@ -63,7 +64,7 @@ def pretend_gpus(
         "is_current_stream_capturing": False,
         "device_count": count,
         "current_accelerator": torch.device("cuda"),
-        "get_device_capability": _CAPABILITY,
+        "get_device_capability": (card.major, card.minor),
         "get_device_name": card.name,
         "get_device_properties": card,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8),

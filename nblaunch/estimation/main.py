@@ -79,7 +79,7 @@ def _fake_everything(request: Request) -> Steps:
     steps.install()
     discard_outputs(Path(os.environ[RUN], "discarded"), storages.holds_fakes)
     after_import("transformers.modeling_utils", skip_weights)
-    after_import("deepspeed", functools.partial(calculate_zero, storages, operators, steps))
+    after_import("deepspeed", functools.partial(calculate_zero, storages, steps))
     before_calls(STARTS_PROCESSES, lambda: refuse(_OWN_PROCESSES))
     _fake_in_all_threads(operators)
     return steps

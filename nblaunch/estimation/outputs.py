@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _SAVERS = {
     "peft.peft_model": ("PeftModel.save_pretrained",),
     "accelerate.accelerator": ("Accelerator.save_state", "Accelerator.save_model"),
     "safetensors.torch": ("save_file", "save_model"),
-    "torch.distributed.checkpoint.state_dict_saver": ("save", "save_state_dict"),
+    "torch.distributed.checkpoint": ("save", "save_state_dict"),
     "deepspeed.runtime.engine": ("DeepSpeedEngine.save_checkpoint",),
     "nblaunch.training.checkpoints": ("save",),
     **dict.fromkeys(_LIGHTNING, ("Trainer.save_checkpoint",)),
@@ -34,8 +35,8 @@ _SAVERS = {
 }
 # By module: the function that turns the names of trackers into the list of those to start.
 _TRACKER_LISTS = {
-    "transformers.integrations.integration_utils": ("get_reporting_integration_callbacks",),
-    "accelerate.tracking": ("filter_trackers",),
+    "transformers.trainer": ("get_reporting_integration_callbacks",),
+    "accelerate.accelerator": ("filter_trackers",),
 }
 _CHECKPOINT_NAME = re.compile(r"\.(?:pth?|ckpt|bin|safetensors)(?:\.\w+)?$")
 
@@ -47,15 +48,22 @@ def discard_outputs(folder: Path, holds_fakes: Callable[[Any], bool] = lambda _:
         wrap_functions(module, functions, lambda *_, **__: None)
     for module, functions in _TRACKER_LISTS.items():
         wrap_functions(module, functions, lambda *_, **__: [])
+    wrap_functions("torch.distributed.checkpoint", ["async_save"], _finished_future)
     _turn_off_trackers(folder)
     _Checkpoints(folder, holds_fakes).install()
+
+
+def _finished_future(*_: Any, **__: Any) -> Future[None]:
+    future: Future[None] = Future()
+    future.set_result(None)
+    return future
 
 
 def _turn_off_trackers(folder: Path) -> None:
     store = (folder / "mlruns").as_uri()
     os.environ.update(WANDB_MODE="disabled", MLFLOW_ALLOW_FILE_STORE="true")
-    _override("wandb.sdk.wandb_init", "init", mode="disabled")
-    _override("mlflow.tracking._tracking_service.utils", "set_tracking_uri", uri=store)
+    _override("wandb", "init", mode="disabled")
+    _override("mlflow", "set_tracking_uri", uri=store)
     _override("mlflow.tracking.client", "MlflowClient.__init__", tracking_uri=store)
     os.environ["MLFLOW_TRACKING_URI"] = store
     for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):  # they are of the other store
@@ -89,7 +97,7 @@ class _Checkpoints:
 
     def install(self) -> None:
         wrap_functions("torch.optim.optimizer", ["Optimizer.__init__"], self._add_optimizer)
-        wrap_functions("torch.serialization", ["save"], self._save)
+        wrap_functions("torch", ["save"], self._save)
         wrap_functions("builtins", ["open"], self._open)
         wrap_functions("os", ["rename", "replace"], self._rename)
         wrap_functions("os", ["remove", "unlink"], self._remove)

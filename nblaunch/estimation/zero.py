@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from nblaunch.estimation.operators import Operators
+from nblaunch.compat.deepspeed import disable_shm_all_reduce
 from nblaunch.estimation.protocol import note, refuse
 from nblaunch.estimation.steps import Steps
 from nblaunch.estimation.storages import Storages
@@ -32,7 +32,7 @@ _BY_FORMULA = (
 )
 
 
-def calculate_zero(storages: Storages, operators: Operators, steps: Steps, deepspeed: Any) -> None:
+def calculate_zero(storages: Storages, steps: Steps, deepspeed: Any) -> None:
     def initialize(
         args: Any = None,
         model: Any = None,
@@ -50,7 +50,7 @@ def calculate_zero(storages: Storages, operators: Operators, steps: Steps, deeps
             dist.init_process_group()
         note(_BY_FORMULA)
         trained = list(model_parameters or model.parameters())
-        engine = _Engine(model, config, storages, operators)
+        engine = _Engine(model, config, storages)
         engine.take_optimizer(optimizer or _configured_optimizer(config), trained)
         steps.zero_stage = engine.stage
         if callable(lr_scheduler):
@@ -62,6 +62,7 @@ def calculate_zero(storages: Storages, operators: Operators, steps: Steps, deeps
         return engine, engine.optimizer, loader, lr_scheduler
 
     deepspeed.initialize = initialize
+    disable_shm_all_reduce()  # or its first process group would compile that
     _build_models_whole(deepspeed)
 
 
@@ -82,11 +83,9 @@ def _configured_optimizer(config: dict[str, Any]) -> Any:
 
 
 class _Engine(torch.nn.Module):  # type: ignore[misc]
-    def __init__(
-        self, model: Any, config: dict[str, Any], storages: Storages, operators: Operators
-    ) -> None:
+    def __init__(self, model: Any, config: dict[str, Any], storages: Storages) -> None:
         super().__init__()
-        self._config, self._storages, self._operators = config, storages, operators
+        self._config, self._storages = config, storages
         self._zero = _SIZES | config.get("zero_optimization", {})
         self.stage, self.world_size = int(self._zero.get("stage", 0)), dist.get_world_size()
         self.local_rank = self.global_rank = self.global_steps = self.micro_steps = 0

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from nblaunch.compat.versions import ESTIMATE
 from nblaunch.errors import LaunchError, OptionError
 from nblaunch.planning.cluster import NodeAssignment, for_node, shape_of
+from nblaunch.planning.command import Command, typed_command
 from nblaunch.planning.machine import Machine, machine_for
 from nblaunch.planning.planner import make_plan
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
-from nblaunch.spec.spec import Spec
+from nblaunch.spec.spec import Spec, Target
 from nblaunch.store.folder import RunFolder
 from nblaunch.system.nvml import Gpu
 
@@ -22,6 +24,7 @@ _ONLY_IN_A_JOB = ("resume", "output_dir", "debug_rank", "max_restarts", "panel",
 @dataclass(frozen=True)
 class EstimatePlan:
     plan: Plan  # of node 0
+    command: Command  # the plan's, read again
     device_memory: int | None
 
 
@@ -51,13 +54,22 @@ def plan_for_estimate(
     wants_gpus = needs_gpus or cluster_gpus or asks_for_gpus(options) or plan.device == "cuda"
     if plan.nproc and (wants_gpus or _errors(plan)):  # a CPU may lack fp16, or Accelerate's FSDP
         chosen = options.devices if isinstance(options.devices, tuple) else ()
+        machine = replace(machine, python=_command_of(plan, environ).installation.python)
         assumed = _with_gpus(machine, max(plan.nproc, max(chosen, default=0) + 1))
         plan = make_plan(spec, assumed, run, environ)
     if (errors := _errors(plan)) and not (options.no_check and plan.world_size):
         raise OptionError("\n".join(errors))
     if (plan.pp or 1) > 1:
         raise LaunchError("An estimate runs only rank 0, and the stages of a pipeline differ.")
-    return EstimatePlan(plan, options.device_memory or min(cards, default=None))
+    command = _command_of(plan, environ)
+    if reason := ESTIMATE.why_unavailable(command.installation.version):
+        raise LaunchError(reason)
+    return EstimatePlan(plan, command, options.device_memory or min(cards, default=None))
+
+
+def _command_of(plan: Plan, environ: Mapping[str, str]) -> Command:
+    target = Target(form="command", entry=plan.command[0], args=tuple(plan.command[1:]))
+    return typed_command(Spec(target=target, folder=plan.cwd), target.entry, plan.cwd, environ)
 
 
 def _errors(plan: Plan) -> list[str]:
