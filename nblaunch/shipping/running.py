@@ -78,8 +78,9 @@ def restore(folder: str | os.PathLike[str], protected: Container[str] = ()) -> l
     call = move_call(values[0], values[1], context) if manifest.function else []
     for theirs, own in context.moved_devices.items():
         print(f"nblaunch: The notebook's {theirs} is {own} on this rank.", file=sys.stderr)
-    kinds = manifest.kinds
-    context.set_globals({n: placeholder(kinds[n], why) for n, why in missing.items() if n in kinds})
+    # A class that was left out as a variable may have come along with an instance.
+    stood_for = (missing.keys() & manifest.kinds.keys()) - loaded.keys()
+    context.set_globals({n: placeholder(manifest.kinds[n], missing[n]) for n in sorted(stood_for)})
     adopt_settings(manifest.settings)
     return call
 

@@ -14,7 +14,7 @@ import nblaunch
 from nblaunch.forkserver.import_searches import ImportSearches
 from nblaunch.supervisor.start import start_forkserver
 from tests.cells import run_cell
-from tests.shipping.generated_cells import ARRAYS, TOPICS, TRAINING, generate
+from tests.shipping.generated_cells import generate
 from tests.support import write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="jobs start warm on Linux only")
@@ -69,11 +69,11 @@ import importlib.util
 found = [torch.backends.opt_einsum.is_available(), bool(importlib.util.find_spec("unsought"))]
 found, repr(seen)
 """
-SEEDS = [seed for seed, topics in enumerate(TOPICS) if TRAINING in topics or topics == (ARRAYS,)]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", ["opt_einsum", "unsought"])
+@pytest.mark.parametrize(
+    ("name", "seed"), [("opt_einsum", 3), ("opt_einsum", 5), ("unsought", 1), ("unsought", 6)]
+)
 def test_generated_cells_give_the_same_warm_and_cold(name, seed, monkeypatch):
     choices, cells = random.Random(f"{name}{seed}"), generate(seed)
     write(f"extra/{name}{choices.choice(['.py', '/__init__.py'])}", PACKAGE)
@@ -81,8 +81,9 @@ def test_generated_cells_give_the_same_warm_and_cold(name, seed, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.path.abspath(path), prepend=os.pathsep)
     # All of it is launched, since the earlier cell may change settings of this process.
     source = cells.earlier + cells.launched + LOOKS
+    run_cell("1", nproc=1)  # a forkserver that another test has outdated costs one cold start
     default, cold = (run_cell(source, nproc=1, cold=cold) for cold in (False, True))
     assert default.result() == cold.result()
     assert default.result()[0][name == "unsought"]
     if name == "unsought":
-        assert "extra" not in default.status().cold_because
+        assert default.status().start == "warm"

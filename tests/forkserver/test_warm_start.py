@@ -21,6 +21,7 @@ import __main__, atexit, json, os, signal, sys, tempfile, threading, time
 import numpy, threadpoolctl, torch
 
 own = ("MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "NBLAUNCH_RUN", "NBLAUNCH_CONFIG")
+own += ("NBLAUNCH_SOURCES", "NBLAUNCH_SOURCES_ADDED")
 print(json.dumps({
     "argv": sys.argv, "orig_argv": sys.orig_argv, "path": sys.path, "cwd": os.getcwd(),
     "flags": repr(sys.flags), "main": sorted(vars(__main__)), "file": __file__,

@@ -92,3 +92,12 @@ def test_a_job_and_the_shell_are_named_as_what_cannot_be_sent(used):
     assert "`job` is a Job" in used.attempt("%%launch\njob.result()").error
     used.run("shell = get_ipython()")
     assert "`shell` is the IPython shell" in used.attempt("%%launch\nshell").error
+
+
+def test_a_cell_that_lists_its_globals_finds_the_users_and_not_ipythons(used):
+    used.run("rate = 0.25\nrate")
+    used.run(
+        "%%launch -n 1 --devices cpu --as listed\n"
+        "[k for k, v in globals().items() if isinstance(v, (float, nn.Module)) or k == 'Out']"
+    )
+    assert used.value("sorted(listed.result())") == ["net", "other", "rate"]
