@@ -21,7 +21,8 @@ from nblaunch.store.job import StoredJob
 from nblaunch.store.requests import PROFILE, ProfileRequest
 from nblaunch.store.timing import read_timings
 from nblaunch.system import locks
-from nblaunch.system.files import size_of, stat_of
+from nblaunch.system.disk_errors import explained
+from nblaunch.system.files import size_of
 
 if TYPE_CHECKING:
     import pandas
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 MAX_STEPS = 100  # a rank holds all events in memory until the last step
 SHOWN_OPERATIONS = 10
 _NO_OPTIMIZER_TIMEOUT = 30.0  # seconds
-_NO_STEP_TIMEOUT, _NO_STEP_STEPS = 120.0, 20  # in seconds and in steps; the longer one counts
+_ANSWER_TIMEOUT = 120.0  # seconds, beyond the time of the steps
+_SLOWDOWN = 5  # of a step under the profiler, at most
 
 Wait = Callable[[Callable[[], object]], object]  # until a condition holds
 
@@ -87,14 +89,13 @@ def profile(job: StoredJob, steps: int = 5, wait: Wait = viewer.wait_with_views)
     if job.spec.options.no_hooks:
         raise _refusal(job, "it was launched with --no-hooks. Use job.rerun(no_hooks=False)")
     if job.ended or job.state == "queued":
-        raise _refusal(
-            job, f"its state is {job.state}, and only a running job has steps to profile"
-        )
-    with _as_only_caller(job):
+        raise _refusal(job, f"its state is {job.state}, and only a running job makes steps")
+    with explained(f"ask job {job.name} for a profile, through {job.dir}"), _as_only_caller(job):
         pending = _PendingProfile(job, steps)
         wait(pending.is_complete)
     traces = pending.traces()
-    return Profile(steps, {r: _read(job, path) for r, path in traces.items()}, [*traces.values()])
+    ranks = {rank: _read(job, trace) for rank, trace in traces.items()}
+    return Profile(steps, ranks, list(traces.values()))
 
 
 @contextlib.contextmanager
@@ -111,12 +112,12 @@ def _as_only_caller(job: StoredJob) -> Iterator[None]:
 
 
 class _PendingProfile:
-    """Makes the request once the ranks train, and follows their answers."""
+    """Makes the request once the ranks have an optimizer, and follows their answers."""
 
     def __init__(self, job: StoredJob, steps: int) -> None:
         self._job, self._steps, self._serial = job, steps, time.time_ns() // 1_000_000
-        self._request: ProfileRequest | None = None
-        self._answers: dict[int, Profiled | None] = {}
+        self._attempt: tuple[int, int] | None = None  # with its launcher call, once it is asked
+        self._answers: dict[int, Profiled | None] = {}  # by rank
         self._progress: object = None
         self._progress_time = time.monotonic()
 
@@ -128,60 +129,59 @@ class _PendingProfile:
         job = self._job
         ended = job.ended  # asked first, so that the last answers are read
         training = [process for process in job.ranks().latest() if process.last(Steerable)]
-        if training and not self._request:
-            first = training[0]
-            self._request = ProfileRequest(self._serial, self._steps, first.launch, first.attempt)
-            PROFILE.write(job.run, self._request)
-        if self._request:
-            self._read_answers(self._request, training)
-            if self._has_every_trace():
-                return True
+        attempt = (training[0].launch, training[0].attempt) if training else None
+        if attempt and not self._attempt:
+            self._attempt = attempt
+            PROFILE.write(job.run, ProfileRequest(self._serial, self._steps, *attempt))
+        if attempt != self._attempt:
+            raise _refusal(job, "its ranks were started again meanwhile. Try again")
+        self._read_answers(training)
+        if training and not self._awaited_ranks():
+            return True
         if ended:
-            cause = (
-                f"it has ended ({job.state}) before it had made {count(self._steps, 'more step')}"
-            )
-            raise _refusal(job, cause if training else "it has ended with no optimizer step")
-        self._check_progress()
+            cause = "before those steps" if training else "with no optimizer step"
+            raise _refusal(job, f"it has ended {cause}, and its state is {job.state}")
+        self._check_timeout()
         return False
 
-    def _read_answers(self, request: ProfileRequest, training: list[RankProcess]) -> None:
-        if not training or (training[0].launch, training[0].attempt) != (
-            request.launch,
-            request.attempt,
-        ):
-            raise _refusal(self._job, "its ranks were started again meanwhile. Try again")
-        answers = {process.rank: process.last(Profiled) for process in training}
-        self._answers = {
-            r: a if a and a.serial == self._serial else None for r, a in answers.items()
-        }
-        errors = {rank: a.error for rank, a in self._answers.items() if a and a.error}
-        if errors:
-            error = next(iter(errors.values()))
-            ranks = name_ranks(rank for rank in errors if errors[rank] == error).lower()
-            raise _refusal(self._job, f"on {ranks}, {self._job.mask(error)}")
+    def _read_answers(self, training: list[RankProcess]) -> None:
+        failed: dict[str, list[int]] = {}
+        for process in training:
+            last = process.last(Profiled)
+            answer = last if last and last.serial == self._serial else None
+            self._answers[process.rank] = answer
+            if answer and answer.error:
+                failed.setdefault(self._job.mask(answer.error), []).append(process.rank)
+        if failed:
+            error, ranks = next(iter(failed.items()))
+            raise _refusal(self._job, f"on {name_ranks(ranks).lower()}, {error}")
 
-    def _has_every_trace(self) -> bool:
-        """One from an ssh host arrives in pieces."""
-        return all(
-            (answer := self._answers[rank]) and size_of(path) == answer.size
-            for rank, path in self.traces().items()
-        )
+    def _awaited_ranks(self) -> list[int]:
+        """A trace from an ssh host arrives in pieces."""
+        return [
+            rank
+            for rank, trace in self.traces().items()
+            if not (answer := self._answers[rank]) or size_of(trace) != answer.size
+        ]
 
-    def _check_progress(self) -> None:
-        run, now = self._job.run, time.monotonic()
-        files = [*map(run.timing, run.timed_ranks()), *self.traces().values()]
-        progress = self._job.state, self._request, [stat_of(file).st_mtime_ns for file in files]
-        if progress != self._progress or self._job.state != "running":
+    def _check_timeout(self) -> None:
+        job, now = self._job, time.monotonic()
+        progress = list(map(size_of, self.traces().values()))
+        if progress != self._progress or job.state != "running":
             self._progress, self._progress_time = progress, now
         waited = now - self._progress_time
-        if not self._request and waited > _NO_OPTIMIZER_TIMEOUT:
+        if not self._attempt and waited > _NO_OPTIMIZER_TIMEOUT:
             cause = "no rank has made a torch optimizer, whose steps a profile counts"
-            raise _refusal(self._job, f"{cause}. Try again once it trains")
-        if waited > _NO_STEP_TIMEOUT:
-            steps = (timing.mean.step for timing in read_timings(run).values() if timing.mean)
-            if waited > _NO_STEP_STEPS * max(steps, default=0):
-                cause = f"it has made no optimizer step for {waited:.0f} s"
-                raise _refusal(self._job, f"{cause}. job.stacks() shows what it does")
+            raise _refusal(job, f"{cause}. Try again once it trains")
+        if self._attempt and waited > _ANSWER_TIMEOUT + self._time_for_steps():
+            ranks = name_ranks(self._awaited_ranks()).lower()
+            cause = f"{ranks} made too few optimizer steps in {waited:.0f} s, or gave no answer"
+            raise _refusal(job, f"{cause}. job.stacks() shows what each rank does")
+
+    def _time_for_steps(self) -> float:
+        means = (timing.mean for timing in read_timings(self._job.run).values())
+        step = max((mean.step for mean in means if mean), default=0.0)
+        return _SLOWDOWN * (self._steps + 2) * step
 
 
 def _read(job: StoredJob, trace: Path) -> RankProfile:

@@ -17,7 +17,7 @@ from nblaunch.integrations.clocks import clock_for
 from nblaunch.integrations.patching import Hook, after, before, hook
 from nblaunch.integrations.profiler import StepProfiler
 from nblaunch.integrations.state import HookState
-from nblaunch.integrations.timeline import Draws, Timeline, Work
+from nblaunch.integrations.timeline import Draws, Phase, Timeline
 from nblaunch.integrations.timer import BatchSizes, StepTimer
 
 _TIMING, _PROFILING = "timing the steps", "answering job.profile()"
@@ -173,7 +173,7 @@ def _begin_backward(state: HookState, tensors: Any, *_: Any, **__: Any) -> _Leav
 
 @hook(_TIMING)
 def _wait_for_gradients(_: HookState, timeline: Timeline) -> None:
-    timeline.switch_to(Work.COMMUNICATION)
+    timeline.switch_to(Phase.COMMUNICATION)
 
 
 @hook(_TIMING)
@@ -181,7 +181,7 @@ def _communicate(state: HookState, *_: Any, **__: Any) -> _Leave | None:
     if not (timeline := _timeline(state)):
         return None
     part = timeline.part
-    timeline.switch_to(Work.COMMUNICATION)
+    timeline.switch_to(Phase.COMMUNICATION)
     return lambda _: timeline.switch_to(part)
 
 

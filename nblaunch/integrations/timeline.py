@@ -12,7 +12,7 @@ from nblaunch.store.timing import StepTime
 _MAX_MARKS = 20_000  # a long evaluation has more, and so has whatever follows the last step
 
 
-class Work(enum.Enum):
+class Phase(enum.Enum):
     OPTIMIZER = enum.auto()
     COMMUNICATION = enum.auto()
     REST = enum.auto()
@@ -47,7 +47,7 @@ class Draws:
         return self.is_trained_on or keeps_pace
 
 
-Part = Work | Draws
+Part = Phase | Draws
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Timeline:
 
     def __init__(self, clock: Clock, mark: Any) -> None:
         self._clock, self._marks = clock, [mark]
-        self._parts: list[Part] = [Work.REST]  # the one that begins at each mark
+        self._parts: list[Part] = [Phase.REST]  # the one that begins at each mark
         self._preempted, self._preempted_before = 0.0, clock.preempted()
         self._latest_draws: Draws | None = None
         self._backward_passes = self._passes_in_optimizer = 0
@@ -83,7 +83,7 @@ class Timeline:
     def switch_to(self, part: Part) -> None:
         if part is self._parts[-1] or self.is_spoiled or self._has_ended:
             return
-        if part is Work.COMMUNICATION or self.part is Work.COMMUNICATION:
+        if part is Phase.COMMUNICATION or self.part is Phase.COMMUNICATION:
             self._count_preemption()
         self._marks.append(mark := self._clock.mark())
         self._parts.append(part)
@@ -92,11 +92,11 @@ class Timeline:
             self._latest_draws = part
 
     def begin_optimizer(self) -> None:
-        self.switch_to(Work.OPTIMIZER)
+        self.switch_to(Phase.OPTIMIZER)
         self._optimizer_from = len(self._parts) - 1
 
     def end_optimizer(self) -> None:
-        self.switch_to(Work.REST)
+        self.switch_to(Phase.REST)
         self._optimizer_from = None
 
     def begin_backward(self) -> None:
@@ -105,11 +105,11 @@ class Timeline:
         self._backward_passes += 1
         if self._latest_draws:
             self._latest_draws.is_trained_on = True
-        self.switch_to(Work.REST)
+        self.switch_to(Phase.REST)
         if (first := self._optimizer_from) is not None:
             self._passes_in_optimizer += 1
             inside = self._parts[first:]
-            self._parts[first:] = [Work.REST if p is Work.OPTIMIZER else p for p in inside]
+            self._parts[first:] = [Phase.REST if p is Phase.OPTIMIZER else p for p in inside]
 
     def end_backward(self, interrupted: Part) -> None:
         self.is_in_backward = False
@@ -135,8 +135,8 @@ class Timeline:
             step=sum(seconds.values()),
             data=sum(seconds[draws] for draws in training) if training else None,
             # L-BFGS works between many passes, and that cannot be told from the passes themselves.
-            optimizer=seconds[Work.OPTIMIZER] if self._passes_in_optimizer < 2 else None,
-            communication=seconds[Work.COMMUNICATION],
+            optimizer=seconds[Phase.OPTIMIZER] if self._passes_in_optimizer < 2 else None,
+            communication=seconds[Phase.COMMUNICATION],
             preempted=self._preempted,
         )
         has_one_loader = len({draws.loader for draws in training if draws.batches}) <= 1
@@ -151,7 +151,7 @@ class Timeline:
     def _count_preemption(self) -> None:
         """Up to now. A rank that waits for others loses nothing of its own by it."""
         before, self._preempted_before = self._preempted_before, self._clock.preempted()
-        if self.part is not Work.COMMUNICATION:
+        if self.part is not Phase.COMMUNICATION:
             self._preempted += self._preempted_before - before
 
     def _seconds_without(self, evaluations: list[Draws]) -> dict[Part, float]:

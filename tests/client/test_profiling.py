@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,7 @@ def test_a_job_that_ends_meanwhile_or_has_ended_says_so():
     threading.Thread(
         target=lambda: until(lambda: PROFILE.is_made(job.run)) and write("end", "")
     ).start()
-    with pytest.raises(LaunchError, match="ended"):
+    with pytest.raises(LaunchError, match="ended before those steps"):
         job.profile(steps=100)
     with pytest.raises(LaunchError, match="its state is failed"):
         job.wait().profile()
@@ -63,7 +64,7 @@ def test_a_job_that_ends_meanwhile_or_has_ended_says_so():
 
 def test_what_cannot_be_profiled_is_refused(monkeypatch):
     monkeypatch.setattr(profiling, "_NO_OPTIMIZER_TIMEOUT", 0.5)
-    monkeypatch.setattr(profiling, "_NO_STEP_TIMEOUT", 0.5)
+    monkeypatch.setattr(profiling, "_ANSWER_TIMEOUT", 0.5)
     sleeps = "import time; print('asleep'); time.sleep(600)"
     job = start_cell(sleeps, nproc=1)
     with pytest.raises(LaunchError, match="no rank has made a torch optimizer"):
@@ -75,7 +76,7 @@ def test_what_cannot_be_profiled_is_refused(monkeypatch):
         start_cell(sleeps, nproc=1, no_hooks=True).profile()
     job = start_cell(loop(batches=1) + sleeps, nproc=1)
     printed(job, "asleep")
-    with pytest.raises(LaunchError, match="no optimizer step for"):
+    with pytest.raises(LaunchError, match="rank 0 made too few optimizer steps"):
         job.profile()
 
 
@@ -122,3 +123,18 @@ def test_a_cell_of_a_group_is_profiled_and_so_is_the_next():
             optimizer.step()
     """
     assert start_cell(again, group="g").profile(steps=1).summary["data"].isna().all()
+
+
+def test_one_profile_runs_at_a_time_and_a_restart_ends_it():
+    first_attempt = "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'"
+    dies = f"{first_attempt} and os.path.exists('die') and os._exit(1)"
+    job = start_cell(loop(batches=10_000, forward=0.2, each_step=dies), nproc=1, max_restarts=1)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(job.profile, 100)
+        until(lambda: PROFILE.is_made(job.run))
+        with pytest.raises(LaunchError, match="another profile is under way"):
+            job.profile()
+        write("die", "")
+        with pytest.raises(LaunchError, match="started again"):
+            first.result()
+    assert len(job.profile(steps=1).traces) == 1
