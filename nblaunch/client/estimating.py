@@ -19,6 +19,7 @@ from nblaunch.diagnosis.tracebacks import first_user_frame, frames
 from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.errors import LaunchError
 from nblaunch.estimation.protocol import Report, Request, report_file
+from nblaunch.launchers.accelerate import MODE
 from nblaunch.launchers.invocations import DEEPSPEED, OLD_TORCHRUN
 from nblaunch.planning.estimate_plan import EstimatePlan, plan_for_estimate
 from nblaunch.planning.shell import call_spec
@@ -27,7 +28,6 @@ from nblaunch.spec.codec import to_json
 from nblaunch.spec.estimate import Estimate, allowance
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.options import Options
-from nblaunch.spec.plan import Plan
 from nblaunch.spec.rank_config import RankConfig
 from nblaunch.spec.secrets import Masker
 from nblaunch.spec.spec import Spec
@@ -42,12 +42,14 @@ _START = "from nblaunch.estimation.main import main; main()"  # `__main__` is th
 _LAST_OUTPUT = 2000  # bytes, to show from a program that has exited with no exception
 _NEEDED_GPUS = "The code needs CUDA, so the figures are for GPUs, which this job would not have."
 _OF_A_PROBE = (variables.RUNTIME_DIR, variables.HOLD, variables.NEEDS_LAUNCHER, variables.RELAY)
-_VARIABLES = {
-    **dict.fromkeys(variables.VISIBILITY, ""),
+_OF_TORCHRUN = {
     **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"), "0"),
     "TORCHELASTIC_RUN_ID": "estimate",
     "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "29500",
+}
+_VARIABLES = {
+    **dict.fromkeys(variables.VISIBILITY, ""),
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "PYTORCH_JIT": "0",
@@ -105,7 +107,7 @@ def _estimate(
         if submission.ship:
             submission.ship(run.code)
         words = [python, "-c", _START, to_json(_request(planned))]
-        env = _environment(plan, run, environ)
+        env = _environment(planned, run, environ)
         code = _run(words, env, plan.cwd, run, cancel, spec.options.time_limit)
         mask = Masker(known_secrets(spec, environ))
         report = read_record(report_file(run), Report) or _failure(run, code)
@@ -139,13 +141,23 @@ def _request(planned: EstimatePlan) -> Request:
     )
 
 
-def _environment(plan: Plan, run: RunFolder, environ: Mapping[str, str]) -> dict[str, str]:
+def _environment(
+    planned: EstimatePlan, run: RunFolder, environ: Mapping[str, str]
+) -> dict[str, str]:
     """That of rank 0, with no GPU, and with the output folder inside the run folder."""
+    plan, engine = planned.plan, planned.command.engine
     config = replace(RankConfig.from_env(plan.env), output_dir=str(run.path / "output"))
-    sizes = {"WORLD_SIZE": str(plan.world_size), "LOCAL_WORLD_SIZE": str(plan.nproc)}
+    place = {
+        **_OF_TORCHRUN,
+        "WORLD_SIZE": str(plan.world_size),
+        "LOCAL_WORLD_SIZE": str(plan.nproc),
+    }
+    is_alone = plan.world_size == 1 and not plan.loopback and engine.get(MODE) in (None, "NO")
+    if plan.engine == "accelerate" and is_alone:  # it starts that rank without torchrun, or DDP
+        place = {"ACCELERATE_DYNAMO_BACKEND": "NO"}
     own = {variables.RUN: str(run.path), variables.LAUNCH: "0", "PWD": plan.cwd}
     env = environment.inherited({**environ, **plan.env})
-    return {**env, **config.to_env(), **_VARIABLES, **sizes, **own}
+    return {**env, **config.to_env(), **_VARIABLES, **place, **own}
 
 
 def _run(

@@ -14,7 +14,7 @@ _WRITES_NOTHING = ("barrier", "monitored_barrier_", "send", "check_for_nan")
 
 def run_collective(operator: Operator, given: dict[str, Any], storages: Storages) -> Any:
     """The first argument of each is what it writes, and the second may be what it reads."""
-    first, second = list(given.values())[:2] if len(given) > 1 else (None, None)
+    first, second = [*given.values(), None][:2]
     outputs, inputs = tensors_in(first), tensors_in(second) or tensors_in(first)
     has_values = all(storages.allocation_of(tensor).has_values for tensor in inputs)
     is_own_broadcast = operator.name == "broadcast_" and given["root_rank"] == 0
@@ -30,9 +30,9 @@ def run_collective(operator: Operator, given: dict[str, Any], storages: Storages
     else:
         for tensor in outputs:
             storages.allocation_of(tensor).has_values = False
-    if operator.name == "_reduce_scatter_base_" and not storages.allocation_of(second).on_gpu:
-        copy = replace(storages.allocation_of(second), part="other")  # which gloo reduces
-        storages.ledger.set_size(copy, second.nbytes)
+    if operator.name == "_reduce_scatter_base_" and not storages.allocation_of(inputs[0]).on_gpu:
+        copy = replace(storages.allocation_of(inputs[0]), part="other")  # which gloo reduces
+        storages.ledger.set_size(copy, inputs[0].nbytes)
         storages.ledger.set_size(copy, 0)
     for allocation in map(storages.allocation_of, (*outputs, *inputs)):
         if allocation.part == "activations":  # a buffer of DDP or FSDP

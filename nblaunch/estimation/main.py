@@ -29,7 +29,7 @@ from nblaunch.estimation.storages import Storages
 from nblaunch.estimation.values import follow_reads
 from nblaunch.estimation.zero import calculate_zero
 from nblaunch.spec.codec import from_json
-from nblaunch.spec.variables import RUN
+from nblaunch.spec.variables import RUN, VISIBILITY
 from nblaunch.system.processes import ProcessId
 from nblaunch.system.waiting import wait_until
 
@@ -45,7 +45,7 @@ def main() -> None:
     threading.Thread(target=_end_with, args=[request.parent], daemon=True).start()
     steps = _fake_everything(request)
     if request.accelerate is not None:
-        os.environ.update(rank_environment(request.accelerate))
+        os.environ.update(rank_environment(request.accelerate), **dict.fromkeys(VISIBILITY, ""))
     try:
         _run_program(request)
     except SystemExit as exit:
@@ -73,7 +73,7 @@ def _fake_everything(request: Request) -> Steps:
         pretend_gpus(request.gpus, memory, lambda: ledger.on_gpu.now, lambda: ledger.on_gpu.peak)
         use_fake_gpu(operators)
         use_gpu_kernels()
-    storages.follow_resizes()
+    storages.follow_storage_methods()
     follow_reads(storages)
     follow_loaders(operators, steps)
     steps.install()

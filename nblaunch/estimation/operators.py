@@ -17,8 +17,9 @@ from nblaunch.compat import dispatch
 from nblaunch.compat.dispatch import Layout, Operator, map_leaves
 from nblaunch.estimation import values
 from nblaunch.estimation.collectives import run_collective
+from nblaunch.estimation.flops import FlopCount
 from nblaunch.estimation.ledger import Allocation
-from nblaunch.estimation.protocol import note, refuse
+from nblaunch.estimation.protocol import refuse
 from nblaunch.estimation.storages import Storages, is_dense, recorded, tensors_in
 
 # The largest results that are computed, in bytes. Whole numbers are what decides shapes.
@@ -31,8 +32,6 @@ _LIKE |= {f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", 
 _FINITE = {"isnan", "isinf", "isposinf", "isneginf"}  # numbers are taken to be finite
 _ZEROS_LIKE = torch.ops.aten.zeros_like.default
 _CHECKS = {"_amp_foreach_non_finite_check_and_unscale_", "_assert_async", "_linalg_check_errors"}
-_NO_ARITHMETIC = {"aten", "prims", "fsdp", "_c10d_functional", "_c10d_functional_autograd"}
-_NO_FORMULA = {"mkldnn_rnn_layer", "_trilinear", "_int_mm", "addbmm", "_cdist_forward"}
 
 _SHAPE = (
     "The shape of the result of {} depends on the values of a fake tensor. The weights are fake, "
@@ -51,8 +50,7 @@ class Operators:
         self._storages = storages
         self._thread = _ThreadState()
         self._data_bytes = 0
-        self.flops = 0
-        self.are_flops_complete = True
+        self.flops = FlopCount()
         self.current_part: Callable[[], str] = lambda: "other"
         self.has_trained = False  # an operator has been recorded for a backward pass
 
@@ -95,27 +93,30 @@ class Operators:
             return operator.call(*args, **keywords)
         if not self.has_trained and torch.is_grad_enabled():
             self.has_trained = any(tensor.requires_grad for tensor in tensors)
-        has_values = all(allocation.has_values for allocation in inputs)
-        if has_values and not operator.namespace.startswith("_c10d"):
-            if operator.written or operator.reads_value or (inputs and self._is_making_data()):
-                return self._compute(operator, args, keywords, inputs)
-        elif operator.reads_value:
+        is_collective = operator.namespace.startswith("_c10d")
+        if is_collective or not all(allocation.has_values for allocation in inputs):
+            return self._run_on_fakes(operator, args, keywords, inputs)
+        if operator.written or operator.reads_value or (inputs and self._is_making_data()):
+            return self._compute(operator, args, keywords, inputs)
+        return self._make_results(operator, args, keywords, inputs, can_compute=True)
+
+    def _run_on_fakes(
+        self, operator: Operator, args: Any, keywords: dict[str, Any], inputs: list[Allocation]
+    ) -> Any:
+        if operator.reads_value:
             is_scalar = operator.name == "_local_scalar_dense"
             return values.stand_in(args[0].dtype if is_scalar else torch.bool)
-        elif operator.name in _CHECKS:
+        if operator.name in _CHECKS:
             return None
-        elif operator.name == "wait_tensor":
-            return args[0]
-        elif operator.name in _FINITE:
-            operator, keywords = dispatch.operator_of(_ZEROS_LIKE), {"dtype": torch.bool}
-        elif operator.is_in_place:
+        if operator.is_in_place or operator.name == "wait_tensor":
             self._overwrite(operator, args, keywords)
+            self.flops.add(operator, args, args[0], by_formula=None)
             return args[0] if operator.returns else None
+        if operator.name in _FINITE:
+            operator, keywords = dispatch.operator_of(_ZEROS_LIKE), {"dtype": torch.bool}
         elif operator.name == "index":
             args = args[0], self._masks_as_positions(args[1])
-        if operator.namespace.startswith("_c10d"):
-            has_values = False
-        return self._fake(operator, args, keywords, inputs, has_values or operator.name in _LIKE)
+        return self._make_results(operator, args, keywords, inputs, operator.name in _LIKE)
 
     def _look_at(self, tensor: Any) -> Allocation:
         allocation = self._storages.allocation_of(tensor)
@@ -137,9 +138,13 @@ class Operators:
         return is_early or self._thread.is_loading
 
     def _new(self, size: int, inputs: list[Allocation], has_values: bool) -> Allocation:
-        """With no argument and no request for a device, it is a buffer that torch has made."""
+        """With no argument and no request for a device, it is a buffer that torch has made.
+
+        That is on the GPU, if anything is.
+        """
         if (on_gpu := self._thread.on_gpu) is None:
-            on_gpu = self._storages.is_gpu and (not inputs or any(each.on_gpu for each in inputs))
+            uses_gpu = self._storages.ledger.on_gpu.now > 0
+            on_gpu = any(allocation.on_gpu for allocation in inputs) if inputs else uses_gpu
         part, share = self.current_part(), 0 if self._thread.is_loading else 1
         return Allocation(size=size, has_values=has_values, on_gpu=on_gpu, part=part, share=share)
 
@@ -167,7 +172,7 @@ class Operators:
                 self._storages.record(storage, self._new(storage.nbytes(), inputs, has_values=True))
         return results
 
-    def _fake(
+    def _make_results(
         self,
         operator: Operator,
         args: Any,
@@ -175,6 +180,7 @@ class Operators:
         inputs: list[Allocation],
         can_compute: bool,
     ) -> Any:
+        """They are fake, unless they can be computed and are small."""
         try:
             layouts, flops = _infer(operator, *_signature(args, keywords))
         except (dispatch.DependsOnValues, dispatch.Unsupported) as error:
@@ -182,7 +188,7 @@ class Operators:
                 return self._compute(operator, args, keywords, inputs)
             reason = _SHAPE if isinstance(error, dispatch.DependsOnValues) else _OPERATOR
             refuse(reason.format(operator.name))
-        self._count_flops(operator, flops, layouts, args)
+        self.flops.add(operator, args, layouts, flops)
         if operator.written:
             self._overwrite(operator, args, keywords)
             if outs := [keywords[name] for name in operator.written if name in keywords]:
@@ -220,24 +226,12 @@ class Operators:
 
     def _masks_as_positions(self, indices: list[Any]) -> list[Any]:
         """With positions in place of a mask of real values, the result's shape is known."""
-        positions = []
+        positions: list[Any] = []
         for index in indices:
             is_mask = index is not None and index.dtype == torch.bool and index.dim() > 0
             is_real = is_mask and self._storages.allocation_of(index).has_values
             positions += index.nonzero(as_tuple=True) if is_real else [index]
         return positions
-
-    def _count_flops(self, operator: Operator, flops: int | None, result: Any, args: Any) -> None:
-        if flops is not None:
-            self.flops += flops
-        elif operator.name == "_grouped_mm":  # of a mixture of experts
-            left, right = args[:2]
-            is_split_inside = left.dim() == right.dim() == 2
-            size = math.prod(result.shape[is_split_inside:])
-            self.flops += 2 * size * left.shape[-1]
-        elif operator.namespace not in _NO_ARITHMETIC or operator.name in _NO_FORMULA:
-            self.are_flops_complete = False
-            note(f"The FLOPs are not known, as torch has no formula for {operator.name}.")
 
 
 def _signature(args: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:

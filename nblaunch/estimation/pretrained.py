@@ -9,8 +9,11 @@ import torch
 from nblaunch.compat import pretrained as compat
 from nblaunch.estimation.protocol import note, refuse
 
-_OF_THE_FILES = ("cache_dir", "force_download", "local_files_only", "proxies", "revision")
-_OF_THE_FILES += ("subfolder", "token")
+# The keywords of `from_pretrained`, by what they are about.
+_OF_THE_FILES = (
+    *("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder"),
+    "token",
+)
 _OF_THE_LOADING = (
     *("_commit_hash", "_fast_init", "_from_auto", "_from_pipeline", "adapter_kwargs"),
     *("disable_mmap", "generation_config", "ignore_mismatched_sizes", "key_mapping"),
@@ -27,7 +30,7 @@ def skip_weights(module: ModuleType) -> None:
 
 
 def _from_pretrained(
-    cls: Any, pretrained_model_name_or_path: Any, *args: Any, config: Any = None, **keywords: Any
+    cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, config: Any = None, **keywords: Any
 ) -> Any:
     name, keywords = pretrained_model_name_or_path, _without(keywords, _OF_THE_LOADING)
     files = {key: keywords.pop(key) for key in _OF_THE_FILES if key in keywords}

@@ -70,13 +70,13 @@ class Steps:
             if self._backward_passes > _MAX_BACKWARD_PASSES:
                 refuse(f"{_MAX_BACKWARD_PASSES} backward passes have led to no step. {_NO_STEP}")
             self._in_backward += 1
-            before = self._operators.flops
+            before = self._operators.flops.total
             try:
                 backward(*args, **keywords)
             finally:
                 self._in_backward -= 1
             if not self._in_backward:
-                self._backward_flops[-1] += self._operators.flops - before
+                self._backward_flops[-1] += self._operators.flops.total - before
 
         torch.optim.Optimizer.__init__ = add_optimizer
         torch.autograd.backward = run_backward
@@ -86,7 +86,7 @@ class Steps:
         if not self._flops and not self._stepped:
             refuse(f"The program has ended with no optimizer step. {_NO_STEP}")
         note("The program has ended before its second step, which usually needs more memory.")
-        self._flops = self._flops or [self._operators.flops]
+        self._flops = self._flops or [self._operators.flops.total]
         self._finish()
 
     def _add_parameter(self, owner: Any, name: str, parameter: Any) -> None:
@@ -113,15 +113,15 @@ class Steps:
             if self._stepped[id(optimizer)] < _MAX_WAIT:
                 return
             note(_IDLE_OPTIMIZER)
-            self._operators.are_flops_complete = False
-            self._flops.append(self._operators.flops)
+            self._operators.flops.is_complete = False
+            self._flops.append(self._operators.flops.total)
             self._finish()
         self._end_step()
 
     def _end_step(self) -> None:
         self._stepped.clear()
         self._trained.clear()
-        self._flops.append(self._operators.flops)
+        self._flops.append(self._operators.flops.total)
         live = set(self._storages.ledger.everywhere.live)
         if len(self._flops) == 1:
             self._after_first_step = live
@@ -149,7 +149,7 @@ class Steps:
             for buffer in owner.buffers(recurse=False):
                 self._storages.mark(buffer, "weights")
         *_, before, after = 0, *self._flops
-        flops = after - before if self._operators.are_flops_complete else None
+        flops = after - before if self._operators.flops.is_complete else None
         parts = self._storages.ledger.on_gpu.parts()
         if not parts["weights"]:
             parts = self._storages.ledger.everywhere.parts()

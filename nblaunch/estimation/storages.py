@@ -8,11 +8,12 @@ import mmap
 import os
 import pickle
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from nblaunch.compat.dispatch import Layout, plain_tensors
+from nblaunch.compat.dispatch import Layout, plain_tensors, without_modes
 from nblaunch.estimation.ledger import Allocation, Ledger
 
 _RECORD = "nblaunch_allocation"  # an attribute of the storage, which torch keeps with it
@@ -93,9 +94,19 @@ class Storages:
             kind(nowhere).dump(value)
         return not all(allocation.has_values for allocation in found)
 
-    def follow_resizes(self) -> None:
-        """FSDP frees and allocates a storage in place, which no operator shows."""
+    def follow_storage_methods(self) -> None:
+        """No operator shows that FSDP resizes a storage, or that `copy.deepcopy` clones one."""
         resize, nbytes = torch.UntypedStorage.resize_, torch.UntypedStorage.nbytes
+        clone_values = torch.UntypedStorage.clone
+
+        def clone(storage: Any) -> Any:
+            if (allocation := recorded(storage)) is None:
+                return clone_values(storage)
+            with without_modes():
+                is_real, size = allocation.has_values, allocation.size
+                copy = clone_values(storage) if is_real else self._unused_memory(size)
+            self.record(copy, replace(allocation, part="other", share=1))
+            return copy
 
         def resize_(storage: Any, size: int) -> Any:
             allocation = recorded(storage)
@@ -109,7 +120,7 @@ class Storages:
             allocation = None if storage.resizable() else recorded(storage)
             return allocation.size if allocation else int(nbytes(storage))
 
-        torch.UntypedStorage.resize_ = resize_
+        torch.UntypedStorage.resize_, torch.UntypedStorage.clone = resize_, clone
         torch.UntypedStorage.size = torch.UntypedStorage.nbytes = size
 
 

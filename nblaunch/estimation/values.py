@@ -14,17 +14,22 @@ import torch
 from nblaunch.compat.dispatch import without_modes
 from nblaunch.compat.stdlib import callers
 from nblaunch.diagnosis.tracebacks import first_user_frame
-from nblaunch.estimation.protocol import describe, refuse
+from nblaunch.estimation.protocol import describe, note, refuse
 from nblaunch.estimation.storages import Storages
 from nblaunch.estimation.value_uses import Source, Uses
 
 # The modules between the code that reads a value and this one.
-_PLUMBING = ("nblaunch.estimation.", "nblaunch.compat.dispatch.", "torch._tensor.", "torch._ops.")
-_PLUMBING += ("torch.distributed.tensor.", "torch.overrides.", "torch.utils._device.", "numpy.")
+_PLUMBING = (
+    *("nblaunch.estimation.", "nblaunch.compat.dispatch.", "numpy.", "torch._tensor."),
+    *("torch._ops.", "torch.distributed.tensor.", "torch.overrides.", "torch.utils._device."),
+)
 # Those that only record a value, or set a learning rate from it.
-_RECORDERS = ("nblaunch.", "torch.optim.lr_scheduler.", "torch.utils.tensorboard.", "logging.")
-_RECORDERS += ("tqdm.", "wandb.", "mlflow.", "torchmetrics.", "transformers.trainer.")
-_RECORDERS += ("lightning.", "lightning_fabric.", "pytorch_lightning.", "lightning_utilities.")
+_RECORDERS = (
+    *("nblaunch.", "logging.", "tqdm.", "wandb.", "mlflow.", "torch.utils.tensorboard."),
+    *("torch.optim.lr_scheduler.", "torchmetrics.", "transformers.trainer."),
+    *("lightning.", "lightning_fabric.", "pytorch_lightning.", "lightning_utilities."),
+)
+_NO_SOURCE = "Code whose source is not known reads the value of a fake tensor."
 
 _deciding: defaultdict[str, dict[int, str]] = defaultdict(dict)  # by file and line: the read
 
@@ -38,7 +43,8 @@ def stand_in(dtype: Any) -> bool | int | float:
         for frame, uses in _uses(frames, is_whole, is_truth):
             _watch(frame, uses.deciding_lines, read=frames[0])
     if is_truth:
-        return _source_of(frames[0]).usual_truth(frames[0].f_lineno)
+        source = _source_of(frames[0])
+        return bool(source and source.usual_truth(frames[0].f_lineno))
     return 1 if is_whole else 1.0
 
 
@@ -46,13 +52,17 @@ def _uses(
     frames: list[FrameType], is_whole: bool, is_truth: bool
 ) -> Iterator[tuple[FrameType, Uses]]:
     """In the function that reads the value, and in each that it is returned to."""
-    uses = _uses_of_read(_source_of(frames[0]), frames[0].f_lineno, is_whole, is_truth)
+    if (source := _source_of(frames[0])) is None:
+        if is_whole:
+            refuse(f"{_NO_SOURCE} It may decide a shape or a branch.")
+        note(f"{_NO_SOURCE} It is taken to decide no shape and no branch.")
+        return
+    uses = _uses_of_read(source, frames[0].f_lineno, is_whole, is_truth)
     yield frames[0], uses
     for callee, caller in itertools.pairwise(frames):
-        if not uses.is_returned or _is_in(caller, _RECORDERS):
+        if not uses.is_returned or _is_in(caller, _RECORDERS) or not (source := _source_of(caller)):
             return
-        function = callee.f_code.co_name
-        uses = _source_of(caller).uses_of_result(caller.f_lineno, function, uses.returns_whole)
+        uses = source.uses_of_result(caller.f_lineno, callee.f_code.co_name, uses.returns_whole)
         yield caller, uses
 
 
@@ -89,15 +99,17 @@ def _is_in(frame: FrameType, modules: tuple[str, ...]) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(modules)
 
 
-def _source_of(frame: FrameType) -> Source:
+def _source_of(frame: FrameType) -> Source | None:
     return _source(frame.f_code.co_filename)
 
 
 @functools.cache
-def _source(path: str) -> Source:
-    if not (text := "".join(linecache.getlines(path))):
-        refuse(f"Code in {path} reads the value of a fake tensor, and its source is not known.")
-    return Source(text)
+def _source(path: str) -> Source | None:
+    text = "".join(linecache.getlines(path))
+    try:
+        return Source(text) if text else None
+    except SyntaxError:  # it is a cell with magics
+        return None
 
 
 def follow_reads(storages: Storages) -> None:
