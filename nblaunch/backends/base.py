@@ -11,6 +11,7 @@ from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.submitting import JobDefinition, creating, start_job
 from nblaunch.errors import Failure
 from nblaunch.planning.machine import machine_for
+from nblaunch.planning.shell import LauncherCall
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.spec import Spec
 from nblaunch.store.folder import RunFolder, new_run
@@ -86,6 +87,10 @@ class Backend(ABC):
 
     def renew(self, spec: Spec) -> None:  # noqa: B027
         """Drop what earlier previews have found, if it may be out of date."""
+
+    def launcher_call(self) -> LauncherCall | None:
+        """The call that the last preview of a bash script has found, with its secrets."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """End what a preview has left running."""

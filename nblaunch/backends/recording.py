@@ -10,7 +10,8 @@ from pathlib import Path
 
 from nblaunch.compat import overlay
 from nblaunch.planning.sources import find_sources, packages_of
-from nblaunch.shipping.source_files import MAX_FILE_BYTES, SourceFile
+from nblaunch.shipping.recorded_files import MaskedFile, masked_file
+from nblaunch.shipping.source_files import MAX_FILE_BYTES
 from nblaunch.shipping.source_search import MAX_BYTES, MAX_FILES
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.plan import Plan
@@ -39,7 +40,7 @@ class Origin:
 
     id: str
     record: CodeRecord
-    variables: Mapping[str, str]  # by which a plan reads its files; none to run today's files
+    variables: Mapping[str, str]  # that serve its files, secrets included; none for today's files
 
     @property
     def exact(self) -> bool:
@@ -49,15 +50,24 @@ class Origin:
 @contextlib.contextmanager
 def recording(
     spec: Spec, plan: Plan, run: RunFolder, environ: Mapping[str, str], origin: Origin | None
-) -> Iterator[None]:
-    """Around the shipping of the code, which git need not wait for."""
+) -> Iterator[dict[str, str]]:
+    """Around the shipping of the code, which git need not wait for.
+
+    After the block, the dict has the variables that give the job the secrets of its files.
+    """
+    variables: dict[str, str] = {}
+    secrets = frozenset(known_secrets(spec, environ))
     with _asking_git(plan, origin) as checkout_of:
-        yield
+        yield variables
         root = os.path.realpath(plan.cwd)
-        fixed = _fixed_files(environ, origin)
+        # Those of an exact rerun, of a sweep's first point, or of the export that launches this.
+        fixed = overlay.Overlay(environ).files
         known = {os.path.normpath(os.path.join(root, name)) for name in fixed}
         search = find_sources(spec, plan, run.code, environ, known)
-        files = fixed | {name_of(path, root): file for path, file in search.files.items()}
+        contents = fixed | {name_of(path, root): file.data for path, file in search.files.items()}
+        files = {name: masked_file(name, data, secrets) for name, data in contents.items()}
+        for file in files.values():
+            variables.update(file.secrets)
         _write_files(run.sources, root, files)
         packages = packages_of(spec, plan, environ)
         notices = [("code-changed", text) for text in _changes(origin, root, files, packages)]
@@ -68,7 +78,7 @@ def recording(
     if checkout and checkout.diff is None:
         notices.append(("not-recorded", _NO_DIFF))
     elif checkout:
-        write_text(run.git_diff, _masked(checkout.diff, frozenset(known_secrets(spec, environ))))
+        write_text(run.git_diff, _masked(checkout.diff, secrets.union(variables.values())))
     commit = checkout.commit if checkout else None
     provenance = Provenance(packages=packages, commit=commit, notices=tuple(notices))
     write_record(run.provenance_file, provenance)
@@ -83,33 +93,20 @@ def _asking_git(
     return git.asking(plan.cwd)
 
 
-def _fixed_files(environ: Mapping[str, str], origin: Origin | None) -> dict[str, SourceFile]:
-    """Those of an exact rerun, of a sweep's first point, or of the export that launches this."""
-    if origin and origin.exact:
-        files = origin.record.files
-    elif overlay.RECORD in environ:
-        files = overlay.files_in(list(overlay.read_lines(environ[overlay.RECORD])))
-    else:
-        files = {}
-    return {name: SourceFile(data) for name, data in files.items()}
-
-
-def _write_files(record: Path, root: str, files: Mapping[str, SourceFile]) -> None:
-    parts = [json.dumps({"root": root}).encode(), b"\n"]
-    for name, file in files.items():
-        parts += b'{"name": ', json.dumps(name).encode(), b', "text": ', file.json_text, b"}\n"
-    data = memoryview(b"".join(parts))
+def _write_files(record: Path, root: str, files: Mapping[str, MaskedFile]) -> None:
+    first = f"{json.dumps({'root': root})}\n".encode()
+    data = memoryview(b"".join([first, *(file.line for file in files.values())]))
     record.unlink(missing_ok=True)
     write_shared(record, len(data), lambda: [data])
 
 
 def _changes(
-    origin: Origin | None, root: str, files: Mapping[str, SourceFile], packages: Mapping[str, str]
+    origin: Origin | None, root: str, files: Mapping[str, MaskedFile], packages: Mapping[str, str]
 ) -> Iterator[str]:
     if origin is None:
         return
-    old = origin.record.files
-    changed = [name for name, file in files.items() if name in old and old[name] != file.data]
+    old = {name: file.sha256 for name, file in origin.record.files.items()}
+    changed = [name for name, file in files.items() if name in old and old[name] != file.sha256]
     gone = (name for name in old.keys() - files if not os.path.exists(os.path.join(root, name)))
     if names := [*changed, *(f"{name} (deleted)" for name in gone)]:
         yield (

@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -108,15 +108,15 @@ def start_job(
         lock.write(socket.gethostname().encode())  # only there does a free lock prove an end
         run.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might take no room
         environ = job.environ
-        with recording(job.spec, plan, run, environ, job.origin):
+        with recording(job.spec, plan, run, environ, job.origin) as secrets:
             if job.ship:
                 job.ship(run.code)
-        write_manifest(job, plan, run, default_name)
+        write_manifest(job, plan, run, default_name, secrets.values())
         payload = JobPayload(
             path=str(run.path),
             spec=job.spec,
             plan=plan,
-            environ=environ,
+            environ=environ | secrets,
             exact=overlay.RECORD in environ,
             umask=_umask(),
             takes_cores=job.takes_cores,
@@ -126,8 +126,15 @@ def start_job(
         job.start_supervisor(payload, lock.fileno())
 
 
-def write_manifest(job: JobDefinition, plan: Plan, run: RunFolder, default_name: str = "") -> None:
-    secrets = known_secrets(job.spec, os.environ)
+def write_manifest(
+    job: JobDefinition,
+    plan: Plan,
+    run: RunFolder,
+    default_name: str = "",
+    in_files: Iterable[str] = (),
+) -> None:
+    """`in_files` are the secrets of the job's recorded files."""
+    secrets = known_secrets(job.spec, os.environ).union(in_files)
     in_code = job.spec.target.code.fingerprints if job.spec.target.code else ()
     program = Path(plan.entry or job.spec.target.entry).name.removesuffix(".py").removesuffix(".sh")
     manifest = Manifest(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from nblaunch.shipping.contents import shipped_text
+from nblaunch.spec.secrets import MASK, PLACEHOLDER
 from nblaunch.store.job import StoredJob
 from nblaunch.store.provenance import read_code_record
 
@@ -42,7 +43,7 @@ class _Parts:
         }
         if self._record:
             files = self._record.files
-            texts |= {name: data.decode(errors="replace") for name, data in files.items()}
+            texts |= {name: file.text for name, file in files.items()}
             texts[_PACKAGES] = _lines(self._record.packages, "==")
         return texts
 
@@ -58,7 +59,8 @@ class _Parts:
         return self.job.mask(f"{self.job.name} ({self.job.id}) {name}".rstrip())
 
     def masked_lines(self, name: str) -> list[str]:
-        return self.job.mask(self.texts.get(name, "")).splitlines()
+        text = self.texts.get(name, "").encode(errors="replace").decode()
+        return self.job.mask(PLACEHOLDER.sub(MASK, text)).splitlines()
 
 
 def _diff(name: str, old: _Parts, new: _Parts) -> Iterator[str]:

@@ -19,11 +19,18 @@ from nblaunch.shipping.standalone import TRAIN, write_standalone
 from nblaunch.spec import variables
 from nblaunch.spec.line import option_words
 from nblaunch.spec.rank_config import RankConfig
-from nblaunch.spec.secrets import MASK, SHORTEST, is_secret_string, secrets_in
+from nblaunch.spec.secrets import (
+    MASK,
+    PLACEHOLDER,
+    SHORTEST,
+    is_secret_string,
+    secrets_in,
+    variable_of,
+)
 from nblaunch.spec.shellwords import Quoter, variable_for
 from nblaunch.store.events import Applied
 from nblaunch.store.job import StoredJob
-from nblaunch.store.provenance import CodeRecord, name_of, read_code_record
+from nblaunch.store.provenance import CodeRecord, RecordedFile, name_of, read_code_record
 from nblaunch.system.cwd import absolute
 
 _HERE = "\1"  # stands for the export's folder until a word is quoted
@@ -211,8 +218,10 @@ class _Export:
         is_one_value = SHORTEST <= len(text) <= 4096 and text.count(" ") < 3
         if text in self._hidden or not is_one_value:
             return self._hidden.get(text)
-        if is_secret_string(name, text) or self._job.mask.certain(text) != text:
-            own = next((k for k, v in secrets_in(os.environ).items() if v == text), name)
+        is_masked = PLACEHOLDER.search(text) or self._job.mask.certain(text) != text
+        if is_masked or is_secret_string(name, text):
+            known = secrets_in(os.environ).items()
+            own = next((k for k, v in known if text in (v, f"${{{variable_of(v)}}}")), name)
             variable = variable_for(own)
             if variable in self._hidden.values():
                 variable += f"_{len(self._hidden) + 1}"
@@ -224,7 +233,8 @@ def _todays_modules(job: StoredJob) -> CodeRecord:
     """For a job of a release that kept no record."""
     root = os.path.realpath(job.manifest.plan.cwd)
     modules = CodeManifest.read(job.run.code).local_modules() if job.spec.target.shipped else []
-    files = {name_of(overlay.canonical(str(file)), root): file.read_bytes() for file in modules}
+    texts = {str(file): file.read_bytes().decode(errors="surrogateescape") for file in modules}
+    files = {name_of(overlay.canonical(path), root): RecordedFile(texts[path]) for path in texts}
     return CodeRecord(root=root, files=files, packages={}, commit=None, diff=None)
 
 

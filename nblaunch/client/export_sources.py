@@ -10,7 +10,7 @@ from nblaunch.compat import overlay
 from nblaunch.shipping.references import language_of
 from nblaunch.shipping.standalone import MODULES, SecretVariable, source_without_secrets
 from nblaunch.spec.masking import masked_config
-from nblaunch.spec.secrets import Masker
+from nblaunch.spec.secrets import MASK, PLACEHOLDER, Masker
 from nblaunch.spec.shellwords import Quoter
 from nblaunch.store.provenance import CodeRecord
 
@@ -36,13 +36,14 @@ class ExportedSources:
     def write(self, folder: Path, mask: Masker, hide: SecretVariable, quote: Quoter) -> None:
         entries: list[dict[str, object]] = [{"root": self._record.root}]
         for name, path in self._paths.items():
-            text, secrets = self._record.files[name].decode(errors="surrogateescape"), []
+            text = self._record.files[name].text
+            secrets: list[str] = []
             if (language := language_of(name)) == "python":
-                text = source_without_secrets(text, hide, mask)
+                text = PLACEHOLDER.sub(MASK, source_without_secrets(text, hide, mask))
             elif language == "config":
-                text, secrets = quote.template(masked_config(text, mask))
+                text, secrets = quote.template(masked_config(PLACEHOLDER.sub(MASK, text), mask))
             else:
-                text = quote.script(mask(text))
+                text = quote.script(mask(PLACEHOLDER.sub(MASK, text)))
             copy = self._as_module(path) or Path(_SOURCES, path.relative_to(self._top))
             (folder / copy).parent.mkdir(parents=True, exist_ok=True)
             (folder / copy).write_bytes(text.encode(errors="surrogateescape"))

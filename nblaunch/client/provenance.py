@@ -21,7 +21,7 @@ def provenance(job: StoredJob) -> dict[str, Any]:
         return {"files": {}, "packages": {}, "git": None}
     diff = record.diff and job.mask(record.diff)
     return {
-        "files": {name: hashlib.sha256(data).hexdigest() for name, data in record.files.items()},
+        "files": {name: file.sha256 for name, file in record.files.items()},
         "packages": record.packages,
         "git": {"commit": record.commit, "diff": diff} if record.commit else None,
     }
@@ -36,14 +36,10 @@ def code_digest(submission: Submission) -> str:
         if submission.ship:
             submission.ship(code, with_buffers=False)
         found = find_sources(spec, plan, code, os.environ).files
-        files = (
-            origin.record.files if origin and origin.exact else {p: found[p].data for p in found}
-        )
-        shipped = [*code.glob("*.py"), *code.glob("*.pickle")]
-        parts = files | {file.name: file.read_bytes() for file in shipped}
+        files = origin.record.files if origin and origin.exact else found
+        shipped = sorted([*code.glob("*.py"), *code.glob("*.pickle")])
+        hashes = [files[name].sha256 for name in sorted(files)]
+        hashes += (hashlib.sha256(file.read_bytes()).hexdigest() for file in shipped)
         settings = CodeManifest.read(code).settings if submission.ship else {}
     target = spec.target.entry, spec.target.args, spec.target.source
-    digest = hashlib.sha256(ascii((target, settings)).encode())
-    for name in sorted(parts):
-        digest.update(hashlib.sha256(parts[name]).digest())
-    return digest.hexdigest()
+    return hashlib.sha256(ascii((target, settings, hashes)).encode()).hexdigest()

@@ -12,10 +12,12 @@ from nblaunch.backends.submitting import Ship
 from nblaunch.client.submission import Submission, options_of
 from nblaunch.errors import LaunchError, OptionError
 from nblaunch.planning.planner import working_folder
-from nblaunch.spec.secrets import MASK, fingerprint
+from nblaunch.shipping.recorded_files import known_values, masked_file
+from nblaunch.spec.secrets import MASK, fingerprint, variable_of
 from nblaunch.spec.spec import Spec
 from nblaunch.store.job import StoredJob
-from nblaunch.store.provenance import read_code_record
+from nblaunch.store.provenance import CodeRecord, read_code_record
+from nblaunch.system.files import bytes_of
 
 
 def resubmission(job: StoredJob, keywords: Mapping[str, Any], exact: bool = False) -> Submission:
@@ -34,14 +36,35 @@ def resubmission(job: StoredJob, keywords: Mapping[str, Any], exact: bool = Fals
 def origin_of(job: StoredJob, spec: Spec, exact: bool) -> Origin | None:
     """For a launch of `spec` that repeats the job. With `exact`, it runs the recorded files."""
     if record := read_code_record(job.run):
-        variables = job.run.source_variables(working_folder(spec), node=0) if exact else {}
-        return Origin(job.id, record, variables)
+        if not exact:
+            return Origin(job.id, record, {})
+        variables = job.run.source_variables(working_folder(spec), node=0)
+        return Origin(job.id, record, variables | _secrets_of_files(job, record, spec))
     if exact:
         raise LaunchError(
             f"Job {job.name} has no record of its files: an earlier version of nblaunch launched "
             "it. job.rerun() runs today's files."
         )
     return None
+
+
+def _secrets_of_files(job: StoredJob, record: CodeRecord, spec: Spec) -> dict[str, str]:
+    """They are not saved. This process, today's file or any variable may still have each."""
+    found: dict[str, str] = {}
+    for name, file in record.files.items():
+        if not file.secrets:
+            continue
+        today = bytes_of(os.path.join(working_folder(spec), name))
+        values = (*os.environ.values(), *spec.options.env.values())
+        known = masked_file(name, today, frozenset()).secrets | {variable_of(v): v for v in values}
+        known |= known_values
+        if not known.keys() >= set(file.secrets):
+            raise LaunchError(
+                f"{name} of job {job.name} had a secret, which is masked and not saved. Put it "
+                "back into that file, or give it again: job.rerun(exact=True, env={'SECRET': ...})."
+            )
+        found |= {variable: known[variable] for variable in file.secrets}
+    return found
 
 
 def code_of(job: StoredJob) -> Ship | None:

@@ -3,8 +3,8 @@
 It imports only the standard library, since an export carries a copy as its `sitecustomize`.
 
 A record is a file of JSON lines. `root` names the job's working folder, and each `name` is a path
-from there. With the name comes the file's `text`, or the path of a `copy` from the record's folder,
-in which each `${VARIABLE}` of `secrets` is filled in. `written` marks a file as the job's output.
+from there. With the name comes the file's `text`, or the path of a `copy` from the record's folder.
+In either, each `${VARIABLE}` of `secrets` is filled in. `written` marks a file as the job's output.
 """
 
 from __future__ import annotations
@@ -45,17 +45,17 @@ def read_lines(*records: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
                 entry["data"] = entry.pop("text").encode(errors="surrogateescape")
             elif "copy" in entry:
                 with _open(os.path.join(os.path.dirname(record), entry["copy"]), "rb") as file:
-                    entry["data"] = _with_secrets(file.read(), entry.get("secrets", ()))
+                    entry["data"] = file.read()
             yield entry
 
 
-def files_in(entries: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
-    """The contents of each file by its name, as first recorded."""
+def file_entries(entries: Sequence[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The first entry of each file by its name, unless the job has written to the file."""
     written = {entry["name"] for entry in entries if entry.get("written")}
-    files: dict[str, bytes] = {}
+    files: dict[str, dict[str, Any]] = {}
     for entry in entries:
         if "data" in entry and entry["name"] not in written:
-            files.setdefault(entry["name"], entry["data"])
+            files.setdefault(entry["name"], entry)
     return files
 
 
@@ -79,11 +79,15 @@ class Overlay:
         self._additions, self._serves = environ.get(ADDITIONS, ""), serves
         entries = list(read_lines(environ[RECORD], self._additions)) if RECORD in environ else []
         roots = [entries[0]["root"], environ[ROOT]] if entries else []
-        files = files_in(entries)
+        self.files = {  # by name. One whose secrets this process lacks cannot be served
+            name: _with_secrets(entry["data"], entry["secrets"], environ)
+            for name, entry in file_entries(entries).items()
+            if all(variable in environ for variable in entry["secrets"])
+        }
         self._files = {
             os.path.normpath(os.path.join(root, name)): (name, data)
             for root in dict.fromkeys(map(os.path.realpath, roots))
-            for name, data in files.items()
+            for name, data in self.files.items()
         }
         folders = set(map(os.path.dirname, self._files))
         self._folders = folders.union(*map(_parents, folders))
@@ -284,9 +288,9 @@ def _descriptor_of(data: bytes) -> int:
         return os.dup(file.fileno())
 
 
-def _with_secrets(data: bytes, variables: Sequence[str]) -> bytes:
+def _with_secrets(data: bytes, variables: Sequence[str], environ: Mapping[str, str]) -> bytes:
     for name in variables:
-        data = data.replace(f"${{{name}}}".encode(), os.fsencode(os.environ[name]))
+        data = data.replace(f"${{{name}}}".encode(), os.fsencode(environ[name]))
     return data
 
 

@@ -4,6 +4,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+from nblaunch.spec import secrets
+
 NO_PYTHON = 127  # the exit status if the host has none of the Pythons
 _OPTIONS = (
     "BatchMode=yes",  # nobody is there to answer a prompt
@@ -51,7 +53,10 @@ def forwarded_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environ.items()
-        if _FORWARDED.fullmatch(name) and not name.startswith(_LOCAL) and not value.startswith("/")
+        if (
+            _FORWARDED.fullmatch(name) and not name.startswith(_LOCAL) and not value.startswith("/")
+        )
+        or secrets.VARIABLE.fullmatch(name)
     }
 
 

@@ -1,15 +1,18 @@
 """Has a rank run the job's recorded files, and completes the record with what the rank finds."""
 
 import contextlib
+import json
 import os
 import sys
 from pathlib import Path
 
 from nblaunch.compat import overlay
 from nblaunch.integrations.context import RankContext
+from nblaunch.shipping.recorded_files import masked_file
 from nblaunch.shipping.search_path import is_installed
 from nblaunch.shipping.source_files import MAX_FILE_BYTES
 from nblaunch.shipping.source_search import MAX_FILES
+from nblaunch.spec.secrets import secrets_in
 from nblaunch.store.events import Note, Noticed, report
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.provenance import changed_versions, listed, name_of, provenance_of
@@ -28,7 +31,7 @@ def follow_record(run: RunFolder, context: RankContext) -> None:
     files = overlay.install()
     if overlay.RECORD not in os.environ:  # below a bash script
         files.load({**os.environ, overlay.RECORD: str(run.sources)}, serves=False)
-    watch = _ImportWatch(run, files, adds=context.local_rank == 0)
+    watch = _ImportWatch(run, files, context)
     files.on_import, files.on_difference = watch.on_import, watch.on_difference
     if context.rank == 0:
         _check_packages(provenance.packages)
@@ -52,8 +55,9 @@ def switch_record(run: RunFolder, context: RankContext) -> None:
 
 
 class _ImportWatch:
-    def __init__(self, run: RunFolder, files: overlay.Overlay, adds: bool) -> None:
-        self._files, self._adds = files, adds
+    def __init__(self, run: RunFolder, files: overlay.Overlay, context: RankContext) -> None:
+        self._files, self._adds = files, context.local_rank == 0
+        self._secrets = frozenset(secrets_in({**os.environ, **context.params}).values())
         self._launched = stat_of(run.provenance_file).st_mtime
         self._others = tuple(f"{folder}/" for folder in (_OWN_PACKAGE, run.path.parent))
         self._noted: set[str] = set()
@@ -86,7 +90,7 @@ class _ImportWatch:
             report(Noticed("code-changed", text))
         is_small = len(data) <= MAX_FILE_BYTES and len(_imported) < MAX_FILES
         if self._adds and is_small and os.path.exists(path):
-            _append({"name": name, "text": data.decode(errors="surrogateescape")})
+            _append(json.loads(masked_file(name, data, self._secrets).line))
 
 
 def _check_packages(at_launch: dict[str, str]) -> None:

@@ -1,8 +1,8 @@
 """Reads the user's source files and folders, each again only once it has changed."""
 
 import functools
+import hashlib
 import itertools
-import json
 import os
 import stat
 import time
@@ -24,8 +24,8 @@ class SourceFile:
     data: bytes  # one byte more than MAX_FILE_BYTES, if it is too large
 
     @functools.cached_property
-    def json_text(self) -> bytes:
-        return json.dumps(self.data.decode(errors="surrogateescape")).encode()
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
 
     def references(self, language: Language) -> References:
         if language not in (known := vars(self)):

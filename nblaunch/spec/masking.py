@@ -9,20 +9,16 @@ from nblaunch.spec import variables
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.rank_config import RankConfig
 from nblaunch.spec.secrets import (
+    FILE_ENTRY,
     MASK,
     Masker,
-    is_secret,
+    is_secret_entry,
     mask_words,
     secret_strings,
     secrets_in,
     secrets_in_words,
 )
 from nblaunch.spec.spec import Spec
-
-# A key and its value on a line of their own in a config file.
-_FILE_ENTRY = re.compile(
-    r"""(?m)^([ -]*["']?([\w.-]+)["']?(?::| =) (["']?))(?![\[{])(.+?)(\3,?\r?)$"""
-)
 
 
 def secrets_of(spec: Spec) -> dict[str, str]:
@@ -83,12 +79,11 @@ def masked_plan(plan: Plan, mask: Masker) -> Plan:
 
 
 def masked_config(text: str, mask: Masker) -> str:
-    return mask(_FILE_ENTRY.sub(_masked_entry, text))
+    return mask(FILE_ENTRY.sub(_masked_entry, text))
 
 
 def _masked_entry(entry: re.Match[str]) -> str:
-    start, key, _, value, end = entry.groups()
-    return start + MASK + end if is_secret(key, value) and not value.startswith("$") else entry[0]
+    return entry[1] + MASK + entry[5] if is_secret_entry(entry) else entry[0]
 
 
 def _masked(values: Mapping[str, Any], mask: Masker) -> dict[str, Any]:

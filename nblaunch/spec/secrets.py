@@ -21,6 +21,7 @@ _TOKENIZER_NAME = re.compile(
     r"|initializer|instance|class|per|max|min|num|next|first|last|new|add)_token$"
 )
 _HINTS = ("token", "key", "secret", "pass", "pwd", "cred", "auth", "wandb")
+_HINT = re.compile("|".join(_HINTS), re.IGNORECASE)
 _NO_VALUE = ("", "true", "false", "none", "null", MASK)
 _TOKEN_FORMATS = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|AKIA[A-Z0-9]{16}"
@@ -39,6 +40,12 @@ _SPACED_ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?=([\w.-]{1,64})(?:['"]\])?(?:(?:: [\w |]{1,20})? = |=(?=['"])|: +)"""
     r"""(?:'([^'\n]{1,999})'|"([^"\n]{1,999})"|([^\s'",;.()\[\]{}]{1,999})(?![^\s,;])))"""
 )
+# A key and its value on a line of their own in a config file.
+FILE_ENTRY = re.compile(
+    r"""(?m)^([ -]*["']?([\w.-]+)["']?(?::| =) (["']?))(?![\[{])(.+?)(\3,?\r?)$"""
+)
+VARIABLE = re.compile(r"NBLAUNCH_[0-9A-F]{16}_SECRET")
+PLACEHOLDER = re.compile(rf"\$\{{{VARIABLE.pattern}\}}")  # in a recorded file
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\S{6,}|[^\s_]{20,}")
 _WORD = re.compile(r"""[^\s'"=,;()\[\]{}<>]+""")
 
@@ -63,6 +70,28 @@ def secret_strings(text: str) -> Iterator[str]:
     for name, single, double, _ in _SPACED_ASSIGNMENT.findall(text):
         if is_secret_string(name, value := single or double) and "$" not in value:
             yield value
+
+
+def secrets_in_file(text: str, is_python: bool) -> Iterator[str]:
+    """Yields the secrets of a program, or of a config file or a bash script."""
+    yield from _TOKEN_FORMATS.findall(text)
+    lower = text.lower()
+    if any(hint in lower for hint in _HINTS):
+        lines = "\n".join(line for line in text.splitlines() if _HINT.search(line))
+        yield from secret_strings(lines)
+        if not is_python:
+            yield from (lines[start:end] for _, start, end in _secret_spans(lines))
+            yield from (entry[4] for entry in FILE_ENTRY.finditer(lines) if is_secret_entry(entry))
+
+
+def is_secret_entry(entry: re.Match[str]) -> bool:
+    """For a match of `FILE_ENTRY`."""
+    return is_secret(entry[2], entry[4]) and not entry[4].startswith("$")
+
+
+def variable_of(secret: str) -> str:
+    """The environment variable that gives a job a secret of its recorded files."""
+    return f"NBLAUNCH_{fingerprint(secret).partition(':')[2].upper()}_SECRET"
 
 
 def _words_of(name: str) -> str:
@@ -95,7 +124,7 @@ def secrets_in(variables: Mapping[str, object]) -> dict[str, str]:
 
     One within a dict or a list has a dotted name.
     """
-    found = {}
+    found: dict[str, str] = {}
     for name, value in variables.items():
         if isinstance(value, Mapping):
             found |= secrets_in({f"{name}.{key}": item for key, item in value.items()})

@@ -1,7 +1,7 @@
 """What made a job: its files, packages and commit. `compat.overlay` reads the files' record."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nblaunch.compat import overlay
@@ -20,12 +20,19 @@ class Provenance:
     notices: tuple[tuple[str, str], ...] = ()  # kinds and messages
 
 
+@dataclass(frozen=True)
+class RecordedFile:
+    text: str  # with `${VARIABLE}` for each secret
+    sha256: str = ""  # of the real file
+    secrets: Sequence[str] = ()  # those variables
+
+
 @dataclass(frozen=True, kw_only=True)
 class CodeRecord:
     """The record of the launch, with what the job has added to it."""
 
     root: str  # the job's working folder
-    files: dict[str, bytes]  # by their paths from there
+    files: dict[str, RecordedFile]  # by their paths from there
     packages: dict[str, str]
     commit: str | None
     diff: str | None  # masked
@@ -44,7 +51,12 @@ def read_code_record(run: RunFolder) -> CodeRecord | None:
     seen = [entry["packages"] for entry in entries if "packages" in entry]
     return CodeRecord(
         root=entries[0]["root"],
-        files=dict(sorted(overlay.files_in(entries).items())),
+        files={
+            name: RecordedFile(
+                e["data"].decode(errors="surrogateescape"), e["sha256"], e["secrets"]
+            )
+            for name, e in sorted(overlay.file_entries(entries).items())
+        },
         packages=seen[-1] if seen else provenance.packages,
         commit=provenance.commit,
         diff=bytes_of(run.git_diff).decode(errors="replace") if run.git_diff.exists() else None,

@@ -15,6 +15,7 @@ import nblaunch
 from nblaunch.backends.queue import cores
 from nblaunch.client.provenance import code_digest
 from nblaunch.client.submission import submission_of
+from nblaunch.shipping.recorded_files import known_values
 from nblaunch.shipping.source_files import MAX_FILE_BYTES
 from tests.cells import run_cell, start_cell, submission, succeeded
 from tests.client.test_export import TOKEN, all_bytes, results, run
@@ -103,7 +104,8 @@ def test_what_is_too_large_is_left_out_with_a_notice():
 def test_a_late_import_or_read_gets_the_file_of_the_launch_under_its_own_path(launch, folder):
     late = """
         import inspect, pathlib, pkg.late, gone.inner
-        print(f"<{pkg.late.X} {gone.inner.X} {open('a.yaml').read()} {pathlib.Path('b.toml').read_text()}>")
+        a, b = open("a.yaml").read(), pathlib.Path("b.toml").read_text()
+        print(f"<{pkg.late.X} {gone.inner.X} {a} {b}>")
         print(pkg.late.__file__, gone.inner.__file__, inspect.getsource(pkg.late.fail))
         pkg.late.fail()
     """
@@ -264,6 +266,23 @@ def test_an_export_runs_where_the_jobs_folder_is_gone_and_holds_no_secret(folder
     assert not any(word.encode() in all_bytes(export) for word in ("opensesame", "hunter", TOKEN))
     assert results(run(export, API_KEY="a", PASSWORD="b").stdout) == ["<a password: b>"]
     assert "PASSWORD: set this variable" in run(export).stderr
+
+
+def test_the_secrets_of_a_file_reach_the_job_but_not_its_record():
+    write("train.py", f"{WAIT}import keys\nprint(keys.api_key[::-1], open('c.yaml').read()[::-1])")
+    keys = write("keys.py", "api_key = 'opensesame'")
+    write("c.yaml", "password: hunter")
+    job = nblaunch.launch("train.py")
+    keys.unlink()
+    write("c.yaml", "password: hunter\nmore: 1")
+    write("go", "")
+    assert "emasesnepo retnuh :drowssap" in succeeded(job).logs()
+    assert b"opensesame" not in all_bytes(job.dir) and b"hunter" not in all_bytes(job.dir)
+    assert succeeded(job.rerun(exact=True)).logs() == job.logs()
+    known_values.clear()  # as in a new kernel
+    with pytest.raises(nblaunch.LaunchError, match=r"keys\.py of job train had a secret"):
+        job.rerun(exact=True)
+    assert succeeded(job.rerun(exact=True, env={"SECRET": "opensesame"})).logs() == job.logs()
 
 
 def test_an_exact_rerun_of_a_hydra_program_is_planned_from_the_recorded_configs():

@@ -90,11 +90,12 @@ class ShellBackend(Backend):
         if probe:
             self._found = self._found or _LATE
             plan, run = script_plan(job.spec, job.environ), probe.job.run
+            secrets: dict[str, str] = {}
             if not probe.job.ended:  # its files may have been edited while it waited
-                with recording(job.spec, plan, run, job.environ, job.origin):
+                with recording(job.spec, plan, run, job.environ, job.origin) as secrets:
                     pass  # a script has no code to ship
             if probe.release(job.spec.options):
-                write_manifest(job, plan, run)
+                write_manifest(job, plan, run, in_files=secrets.values())
                 return run
         return super().submit(job)
 
@@ -103,6 +104,9 @@ class ShellBackend(Backend):
         is_used = self._launched and not self.cluster and isinstance(self._found, LauncherCall)
         if is_used or _script_of(spec) != self._script:
             self.close()
+
+    def launcher_call(self) -> LauncherCall | None:
+        return self._found if isinstance(self._found, LauncherCall) else None
 
     def close(self) -> None:
         probe, self._probe, self._found = self._probe, None, None

@@ -4,7 +4,7 @@ import os
 
 from nblaunch.shipping.source_files import read_source
 from nblaunch.store.folder import RunFolder
-from nblaunch.store.provenance import read_code_record
+from nblaunch.store.provenance import RecordedFile, read_code_record
 from nblaunch.system.files import stat_of
 
 
@@ -12,7 +12,7 @@ class SourceChanges:
     def __init__(self, run: RunFolder, cwd: str) -> None:
         self._run, self._cwd = run, cwd
         self._versions: list[int] = []
-        self._files: dict[str, bytes] = {}
+        self._files: dict[str, RecordedFile] = {}
         self._changed: set[str] = set()
 
     def check(self) -> tuple[str, ...]:
@@ -23,8 +23,8 @@ class SourceChanges:
                 self._changed = set()
             record = read_code_record(self._run)
             self._versions, self._files = versions, record.files if record else {}
-        for name, data in self._files.items():
+        for name, recorded in self._files.items():
             file = read_source(os.path.join(self._cwd, name))
-            if file is None or file.data != data:
+            if file is None or file.sha256 != recorded.sha256:
                 self._changed.add(name)
         return tuple(sorted(self._changed & self._files.keys()))
