@@ -32,6 +32,12 @@ def ratio(
     return _row(what, *cells, met=result <= most)
 
 
+def near(what: str, ours: float, peer: str, theirs: float, unit: str, tolerance: float) -> str:
+    error, target = ours / theirs - 1, f"± {tolerance:.0%}"
+    cells = spread([ours], unit), peer, spread([theirs], unit), f"{error:+.1%}", target
+    return _row(what, *cells, met=abs(error) <= tolerance)
+
+
 def bound(what: str, ours: Sequence[float], unit: str, most: float) -> str:
     met = median(ours) * _SCALES[unit] <= most
     return _row(what, spread(ours, unit), "", "", "", f"≤ {most:g} {unit}", met=met)

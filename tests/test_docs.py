@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ON_PURPOSE = {
     "failures.md": [("broken", "failed", "ValueError: empty batch")],
     "groups.md": [("demo", "stopped", None)],  # the group itself; its cells must succeed
+    "speed.md": [("slow", "stopped", None)],
 }
 # A group that a page forgets to stop never ends, so it fails the test with a TimeoutError.
 UNSUCCESSFUL = """[
