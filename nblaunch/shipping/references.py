@@ -14,7 +14,7 @@ _LANGUAGES: dict[str, Language] = {
     **dict.fromkeys(("sh", "bash", "slurm", "sbatch"), "bash"),
     **dict.fromkeys(("yaml", "yml", "json", "toml", "ini", "cfg", "conf", "gin"), "config"),
 }
-_SUFFIX = re.compile(rf"\.(?:{'|'.join(_LANGUAGES)})\b(?=(['\"]?))")
+_SUFFIX = re.compile(rf"\.(?i:{'|'.join(_LANGUAGES)})\b(?=(['\"]?))")
 _LONGEST_NAME = 255
 _JOIN = re.compile(r"""['"]\)?\s*[,/]\s*f?['"]""")  # of `join("a", "b")` or `Path("a") / "b"`
 _PLACEHOLDER = re.compile(r"\$?\{[^{}]*\}|\$\w+|%[sd]")
@@ -37,7 +37,7 @@ class References:
 
 
 def language_of(name: str) -> Language | None:
-    return _LANGUAGES.get(name.rpartition(".")[2]) if "." in name else None
+    return _LANGUAGES.get(name.rpartition(".")[2].lower()) if "." in name else None
 
 
 def references_in(text: str, language: Language) -> References:

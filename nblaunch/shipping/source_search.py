@@ -175,7 +175,7 @@ class SourceSearch:
         is_output = self._output not in (None, self._cwd) and path.startswith(f"{self._output}/")
         if is_hidden or is_output or _HOLDS_SECRETS.search(name):
             return False
-        if not name.endswith(".json"):
+        if not name.lower().endswith(".json"):
             return True
         words = " ".join([flag, *folders[-1:], name])
         is_data = _DATA_NAME.search(words) and not _CONFIG_NAME.search(words)

@@ -42,7 +42,7 @@ _SPACED_ASSIGNMENT = re.compile(
 )
 # A key and its value on a line of their own in a config file.
 FILE_ENTRY = re.compile(
-    r"""(?m)^([ -]*["']?([\w.-]+)["']?(?::| =) (["']?))(?![\[{])(.+?)(\3,?\r?)$"""
+    r"""(?m)^([ -]*["']?([\w.-]+)["']?(?::| =) (["']?))(?![\[{])(.+?)(\3,?[ \r]*)$"""
 )
 VARIABLE = re.compile(r"NBLAUNCH_[0-9A-F]{16}_SECRET")
 PLACEHOLDER = re.compile(rf"\$\{{{VARIABLE.pattern}\}}")  # in a recorded file

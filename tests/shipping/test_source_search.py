@@ -14,6 +14,7 @@ TREE = {
     **dict.fromkeys(("pkg/env/x.py", "configs/a.yaml", "configs/b.yaml", "my run.yaml"), ""),
     **dict.fromkeys(("out/hparams.yaml", ".keys/a.yaml", "secrets.yaml", "common.sh"), ""),
     **dict.fromkeys(("exp.json", "results.json", "train.json", "train_config.json"), "{}"),
+    "LOUD.YAML": "",
     "rows.json": "[1]",
     "recipe.yaml": "base: configs/a.yaml\n_target_: top.Net",
 }
@@ -42,6 +43,7 @@ def found(text="", language="python", words=(), tree=TREE):
         ("sys.path.append('lib')\nimport far", "lib/far.py"),
         ("exec(open('top.py').read())", "top.py"),
         ("open('recipe.yaml')", "configs/a.yaml recipe.yaml top.py"),
+        ("open('LOUD.YAML')", "LOUD.YAML"),
         ("open('my run.yaml')", "my run.yaml"),
         ("Path(__file__).parent / 'configs' / 'a.yaml'", "configs/a.yaml"),
         ("join(root, 'configs', 'a.yaml')", "configs/a.yaml"),
