@@ -97,9 +97,10 @@ def _measurement(search: SearchState, size: int, result: TrialResult) -> Measure
     if not fullest.peak_bytes:
         raise LaunchError("The program has put no tensor on its GPU. Give a batch size.")
     search.update(device_memory=memory)
-    if fullest.other_bytes > _BUSY_GPU * memory and search.found.is_repeatable:
-        held = format_size(fullest.other_bytes)
-        _note_for_this_launch(search, f"{held} of a GPU was in other use.")
+    if fullest.other_bytes > _BUSY_GPU * memory:
+        _note_for_this_launch(search, "Other programs hold much of a GPU.")
+    if fullest.steps < 2:
+        _note_for_this_launch(search, "A trial had only one step, and a second needs more memory.")
     limit = batch_sizes.limit_for_tensors(memory, fullest.other_bytes)
     return replace(trial, peak_bytes=fullest.peak_bytes, limit_bytes=limit)
 
@@ -109,5 +110,6 @@ def _problem(failure: Failure | None) -> str:
 
 
 def _note_for_this_launch(search: SearchState, text: str) -> None:
-    search.update(is_repeatable=False)
-    search.note(f"{text} The answer is not remembered.")
+    if search.found.is_repeatable:
+        search.update(is_repeatable=False)
+        search.note(f"{text} The answer is not remembered.")

@@ -288,7 +288,7 @@ def launch_job(
     if search := search or search_if_auto(submission, options):
         options = options.updated({"batch_size": search.batch_size})
     job = Job(*submission.submit(options, takes_cores))
-    with contextlib.suppress(OSError):  # the job has started, and reports a full disk itself
+    with contextlib.suppress(OSError, LaunchError):  # the job has started, and must be returned
         if search:
             write_record(job.run.batch_search_file, search)
         save_for_job(submission, job)

@@ -21,6 +21,7 @@ from nblaunch.store.job import StoredJob
 from nblaunch.system.files import write_record
 
 _MOST = 32  # estimates for one set of options
+_FURTHEST = 2  # the factor beyond the estimated batch sizes up to which their line is trusted
 # A step needs the same memory whatever these are.
 _WITHOUT_EFFECT = {
     *(name for name, option in OPTIONS.items() if option.section in (RATE, JOB)),
@@ -108,6 +109,8 @@ def estimate_at(estimates: Sequence[BatchEstimate], plan: Plan) -> KnownEstimate
     alike = [each for each in estimates if _accumulates(each) == _accumulates(plan)]
     by_size = {each.batch_size: each.estimate for each in alike if each.batch_size}
     if not (size := plan.batch_size) or not (size in by_size or len(by_size) > 1):
+        return None
+    if not min(by_size) / _FURTHEST <= size <= max(by_size) * _FURTHEST:
         return None
     below = sorted(other for other in by_size if other <= size)
     above = sorted(other for other in by_size if other >= size)

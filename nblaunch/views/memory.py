@@ -63,7 +63,8 @@ def estimate_bar(estimate: Estimate, basis: str = "", measured: PeakMemory | Non
 
 def estimate_notes(estimate: Estimate) -> Html:
     """What the estimate is for, and what its figures assume."""
-    notes = [f"For {estimate.settings()}.", *map(Masker(), estimate.notes)]
+    notes = [f"For {estimate.settings()}. The parts are those at the moment of the peak."]
+    notes += map(Masker(), estimate.notes)
     if estimate.allowance_bytes:
         notes.append(f"The allowance is {_ALLOWANCE[estimate.device]}.")
     if estimate.device_memory is None:

@@ -172,7 +172,8 @@ def _problems(known: KnownEstimate, work: Work | None) -> Iterator[Problem]:
         return
     needed, memory = estimate.peak_bytes + estimate.allowance_bytes, estimate.device_memory or 0
     about = "" if known.basis == "measured" else "about "
-    text = f"A rank needs {about}{format_size(needed)}, and a device has {format_size(memory)}."
+    rank = "With the allowance, a rank" if estimate.allowance_bytes else "A rank"
+    text = f"{rank} needs {about}{format_size(needed)}, and a device has {format_size(memory)}."
     if work and work.fixes:
         advice = "These fit by their own estimates, with the same global batch:"
     elif work and work.has_all_fixes:

@@ -3,17 +3,24 @@
 import json
 import subprocess
 import sys
+import threading
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 import nblaunch
-from nblaunch.errors import LaunchError
+from nblaunch.client.batch_search import find_batch_size
+from nblaunch.client.trials import TrialResult
+from nblaunch.errors import Failure, LaunchError
 from nblaunch.store.batch_search import BatchSearch
-from nblaunch.system.files import read_record
-from tests.cells import run_cell, start_cell, succeeded
+from nblaunch.store.events import TrialEnded
+from nblaunch.system.files import bytes_of, read_record
+from tests.cells import run_cell, start_cell, submission, succeeded
+from tests.gpus import GIB, card
 from tests.integrations.test_trackers import wandb_offline
-from tests.support import write
+from tests.support import living, until, write
 
 SAMPLE = 2**20  # bytes, for the layer's output. All else is small
 MODEL = """
@@ -136,7 +143,9 @@ for step in range(9):
     def test_a_batch_is_no_larger_than_the_data(self):
         job = run_cell(LOADER.replace("50", "6"), **auto(100))
         assert job.plan.batch_size == 6
-        assert "stop growing at 6 samples" in search_of(job).notes[-1]
+        notes = " ".join(search_of(job).notes)
+        assert "stop growing at 6 samples" in notes
+        assert "only one step, and a second needs more memory. The answer is not remem" in notes
 
     def test_a_size_that_runs_out_of_memory_or_makes_no_step_is_too_large(self):
         source = LOADER.replace("50", "7").replace("shuffle=True", "shuffle=True, drop_last=True")
@@ -162,7 +171,7 @@ for step in range(9):
         ("source", "message"),
         [
             (f"{MODEL}\ntrain_on(torch.ones(3, 1))", "does not reach the program. No effect from"),
-            (READS.replace("1024", "8192"), r"Not even batch size 1 fits: .* take 8\.\d MiB"),
+            (READS.replace("1024", "8192"), r"Not even batch size 1 fits: .* take 8\.\d+ MiB"),
             (f"{READS}\n".replace("step()", "stop()"), r"(?s)batch size 2 failed.*'stop'"),
             ("print('no training')", "ended without a training step"),
         ],
@@ -179,3 +188,55 @@ for step in range(9):
         runs = nblaunch.sweep(script, {"lr": [0.1, 0.2]}, **auto(3, global_batch_size=4)).wait()
         assert [job.plan.batch_size for job in runs] == [2, 2]
         assert [search_of(job).remembered for job in runs] == [False, True]
+
+    def test_trainer_gets_the_answer_and_its_trials_save_nothing(self):
+        source = """
+            import torch
+            from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+            model = GPT2LMHeadModel(GPT2Config(vocab_size=500, n_embd=8, n_layer=1, n_head=1))
+            data = [dict.fromkeys(("input_ids", "labels"), torch.arange(64))] * 64
+            arguments = TrainingArguments(
+                "out", max_steps=4, save_steps=1, report_to="tensorboard", dataloader_num_workers=1
+            )
+            Trainer(model, arguments, train_dataset=data).train()
+        """
+        job = run_cell(source, **auto(3, global_batch_size=16))
+        assert (job.observed.batch_size, job.observed.grad_accum, job.notices) == (4, 4, [])
+        assert [path.name for path in Path().iterdir()] == ["out"]
+        assert len(list(Path("out").glob("runs/*"))) == 1
+        assert len(list(Path("out").glob("checkpoint-*"))) == 4
+
+    def test_an_interrupt_ends_the_trial_and_starts_no_job(self, kernel):
+        write("t.py", "import os, time\nopen('pid', 'w').write(str(os.getpid()))\ntime.sleep(600)")
+        kernel.run("import nblaunch.client.batch_search as s; s.size_for_first_trial = lambda _: 2")
+        request = kernel.send("%launch --batch-size auto --device-memory 1MB t.py")
+        rank = psutil.Process(int(until(lambda: bytes_of("pid"))))
+        kernel.manager.interrupt_kernel()
+        outcome = kernel.collect(request)
+        assert "Trying batch size 2" in outcome.text and "KeyboardInterrupt" in outcome.error
+        assert (list(nblaunch.jobs()), living([rank])) == ([], [])
+
+
+@pytest.mark.parametrize(("in_use", "answer", "remembered"), [(1, 60, True), (31, 30, False)])
+def test_on_gpus_the_limit_is_what_the_fullest_card_has_left(
+    gpus, monkeypatch, no_estimates, in_use, answer, remembered
+):
+    """No job can run on these cards. A sample takes 1 GiB, and all other tensors 11."""
+
+    def run_trial(submission, options, cancel):
+        peak = (11 + options.batch_size) * GIB
+        if peak + in_use * GIB > 80 * GIB:
+            return TrialResult(failure=Failure("gpu-oom", "CUDA out of memory"))
+        rank = partial(TrialEnded, steps=3, peak_bytes=peak, device_memory=80 * GIB)
+        return TrialResult((rank(other_bytes=GIB // 2), rank(other_bytes=in_use * GIB)))
+
+    def find():
+        cell = submission(READS, batch_size="auto", devices=None)
+        return find_batch_size(cell, cell.spec.options, lambda _: None, threading.Event())
+
+    monkeypatch.setattr("nblaunch.client.batch_search.run_trial", run_trial)
+    gpus.are(card("H100"), card("H100"))
+    assert (find().batch_size, find().remembered) == (answer, remembered)
+    gpus.are(card("A100"), card("A100"))
+    assert not find().remembered

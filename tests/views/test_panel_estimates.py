@@ -105,6 +105,8 @@ def test_the_bar_follows_the_batch_size_and_the_memory_with_no_new_estimate(form
     control(p, "Device memory").value = "1 GiB"
     control(p, "Peak LR").value = "0.1"
     assert "fits ≈ 500 MiB" in text(p)
+    control(p, "Batch size").value = "65"  # too far for a line to be trusted
+    assert "the memory is not known" in text(p)
     assert formula.calls == [8, 2, 32]
 
 
