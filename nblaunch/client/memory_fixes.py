@@ -20,7 +20,7 @@ from nblaunch.spec.sizes import format_size
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _EstimatedFix:
     names: tuple[str, ...]
     changes: dict[str, Any]
     estimate: Estimate
@@ -35,7 +35,7 @@ def fixes_that_fit(
     submission: Submission, options: Options, estimate: Estimate, cancel: threading.Event
 ) -> Iterator[Fix]:
     """Each keeps the global batch. Changes are combined only if none is enough alone."""
-    search = _Search(submission, options, estimate, cancel)
+    search = _FixSearch(submission, options, estimate, cancel)
     settings, has_fix = [], False
     for name, changes in search.settings():
         candidate = search.with_changes((name,), changes)
@@ -57,7 +57,7 @@ def fixes_that_fit(
         yield combined.fix
 
 
-class _Search:
+class _FixSearch:
     def __init__(
         self, submission: Submission, options: Options, estimate: Estimate, cancel: threading.Event
     ) -> None:
@@ -70,18 +70,20 @@ class _Search:
         if self._estimate.precision not in ("bf16", "fp16"):
             yield "bf16", {"precision": "bf16"}
 
-    def with_changes(self, names: tuple[str, ...], changes: dict[str, Any]) -> _Candidate | None:
+    def with_changes(self, names: tuple[str, ...], changes: dict[str, Any]) -> _EstimatedFix | None:
         """None if the changes bring an error, or would need another kind of device."""
         with self._unless_refused():
             after = known_or_new(self._submission, self._options.updated(changes), self._cancel)
             return (
-                _Candidate(names, changes, after) if after.device == self._estimate.device else None
+                _EstimatedFix(names, changes, after)
+                if after.device == self._estimate.device
+                else None
             )
         return None
 
     def with_smaller_batch(
         self, names: tuple[str, ...], changes: dict[str, Any]
-    ) -> _Candidate | None:
+    ) -> _EstimatedFix | None:
         """None unless one fits, and the program has really accumulated to make up for it."""
         plan, before = self._plan, self._estimate
         size, accum = plan.batch_size or before.batch_size, plan.grad_accum or before.grad_accum
@@ -93,7 +95,7 @@ class _Search:
             smaller, after = largest_by_estimates(self._submission, options, self._cancel)
             if after.fits and _same_samples(before, after):
                 name = f"batch size {smaller} with accumulation {size * accum // smaller}"
-                return _Candidate((*names, name), changes | {"batch_size": smaller}, after)
+                return _EstimatedFix((*names, name), changes | {"batch_size": smaller}, after)
         return None
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from nblaunch.client.search_state import NotReached
 from nblaunch.client.submission import Submission
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.unapplied import unapplied
-from nblaunch.errors import Failure, LaunchError
+from nblaunch.errors import Failure, LaunchError, OptionError
 from nblaunch.planning.planner import working_folder
 from nblaunch.rank.trial import STEPS
 from nblaunch.spec import variables
@@ -41,7 +41,10 @@ def run_trial(submission: Submission, options: Options, cancel: threading.Event)
         "output_dir": output,
         **dict.fromkeys(("resume", "max_restarts", "debug_rank", "wait")),
     }
-    job = StoredJob(*submission.unrelated().submit(options.updated(changes)))
+    try:
+        job = StoredJob(*submission.unrelated().submit(options.updated(changes)))
+    except OptionError as error:  # at this size, as when --tokens leaves too few steps
+        return TrialResult(failure=Failure("plan", str(error)))
     try:
         viewer.wait_with_views(lambda: job.ended or cancel.is_set() or _has_reported(job))
         if cancel.is_set():

@@ -31,12 +31,6 @@ _NOTHING_TO_CHOOSE = error(
 )
 
 
-def fixed_global_batch(options: Options, planner: Planner) -> int | None:
-    """The global batch, if an option or the program's flags hold it whatever the batch size."""
-    one, two = (planner(_with_batch_size(options, size)).global_batch_size for size in (1, 2))
-    return options.global_batch_size or (one if one == two else None)
-
-
 def allowed_sizes(global_batch: int | None, dp: int | None) -> Sequence[int]:
     if global_batch and dp and global_batch % dp == 0:
         return divisors(global_batch // dp)
@@ -58,9 +52,11 @@ def plan_before_search(options: Options, planner: Planner) -> Plan:
     if options.grad_accum and options.global_batch_size:
         plan = planner(options.updated({"batch_size": None}))
         return replace(plan, problems=(_NOTHING_TO_CHOOSE, *plan.problems))
-    plan = planner(_with_batch_size(options, 1))
-    total = fixed_global_batch(options, planner)
-    other = planner(_with_batch_size(options, allowed_sizes(total, plan.dp)[:2][-1]))
+    plan, other = (planner(options.updated({"batch_size": size})) for size in (1, 2))
+    # An option or the program's flags may hold the global batch, whatever the batch size.
+    total = plan.global_batch_size if plan.global_batch_size == other.global_batch_size else None
+    if (second := allowed_sizes(total, plan.dp)[:2][-1]) != 2:
+        other = planner(options.updated({"batch_size": second}))
     unknown = {name: None for name in TRAINING if getattr(plan, name) != getattr(other, name)}
     changes = (each if each in other.changes else replace(each, new=AUTO) for each in plan.changes)
     notice = "Launch finds the batch size. The command is shown for batch size 1."
@@ -156,11 +152,8 @@ def largest_effective(measured: Sequence[Measurement], keeps_global_batch: bool)
         # Equal peaks alone prove little: with small batches the peak is in the optimizer's step.
         same_flops = small.flops_per_step and small.flops_per_step == large.flops_per_step
         is_proven = (same_flops and not keeps_global_batch) or large.batch_size == LARGEST
-        if (
-            is_proven
-            and small.peak_bytes == large.peak_bytes
-            and large.batch_size >= 2 * small.batch_size
-        ):
+        is_far = large.batch_size >= 2 * small.batch_size
+        if is_proven and is_far and small.peak_bytes == large.peak_bytes:
             first = next(m.batch_size for m in peaks if m.peak_bytes == small.peak_bytes)
             return first if first > FIRST else 0
     return None
@@ -170,7 +163,3 @@ def _bracket(measured: Sequence[Measurement]) -> tuple[int, float]:
     """The largest size that fits, and the smallest larger one that does not."""
     low = largest_that_fits(measured)
     return low, min((m.batch_size for m in measured if m.batch_size > low), default=math.inf)
-
-
-def _with_batch_size(options: Options, size: int) -> Options:
-    return options.updated({"batch_size": size})

@@ -23,10 +23,10 @@ _STOP_TIMEOUT = 60.0
 def start_trial(state: HookState) -> None:
     if run := run_folder():
         discard_outputs(run.path / "discarded")
-    after_import("torch", _Trial(state).begin)
+    after_import("torch", _TrialRank(state).begin)
 
 
-class _Trial:
+class _TrialRank:
     def __init__(self, state: HookState) -> None:
         self._state, self._pid = state, os.getpid()
         self._steps: set[int] = set()  # by their numbers, which a resumed program starts anywhere
@@ -85,6 +85,8 @@ class _Trial:
     def _mapped_weights(self) -> int:
         """Weights from the notebook or a safetensors file, which torch's allocator never held."""
         parameter = self._torch.nn.Parameter
-        weights = (each for each in gc.get_objects() if type(each) is parameter)
+        weights = (
+            each for each in gc.get_objects() if type(each) is parameter and not each.is_sparse
+        )
         mapped = (each for each in weights if not each.untyped_storage().resizable())
         return sum({each.data_ptr(): each.nbytes for each in mapped}.values())

@@ -153,6 +153,11 @@ for step in range(9):
         assert trials(job) == {2: "fits", 8: "made no step", 4: "out of memory", 3: "fits"}
         assert job.plan.batch_size == 3
 
+    def test_a_size_that_leaves_too_few_steps_for_the_warm_up_is_too_large(self):
+        job = run_cell(READS, **auto(100, tokens=20, seq_len=1, warmup=10))
+        assert job.plan.batch_size == 2
+        assert "A warm-up of 10 steps is longer than the run" in trials(job)[3]
+
     def test_the_notebooks_own_weights_count(self):
         earlier = "import torch\nfrozen = torch.nn.Linear(1024, 1024).requires_grad_(False)"
         job = run_cell(f"frozen\n{READS}", earlier, **auto(5, global_batch_size=2))
