@@ -16,7 +16,8 @@ _fake = functools.partial(private, "torch._subclasses.fake_tensor", feature=FEAT
 _active_mode = private(torch, "_C._get_dispatch_mode", FEATURE)
 _FAKE_MODE = private(torch, "_C._TorchDispatchModeKey.FAKE", FEATURE)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"}
+_UNDECLARED_VIEWS |= {"_wrap_tensor_autograd"}  # around the result of a collective
 
 DependsOnValues = _fake("DynamicOutputShapeException")
 Unsupported = _fake("UnsupportedOperatorException")

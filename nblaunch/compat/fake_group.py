@@ -48,8 +48,10 @@ def group_size(boxed_group: Any) -> int:
     return int(private(dist.ProcessGroup, "unbox", FEATURE)(boxed_group).size())
 
 
-def is_sum(boxed_reduction: Any) -> bool:
-    return bool(private(boxed_reduction, "op", FEATURE)() == int(dist.ReduceOp.SUM))
+def is_sum(boxed_reduction: Any) -> bool | None:
+    """None under an older torch, such as 2.6, which does not show an operator's reduction."""
+    kind = getattr(boxed_reduction, "op", None)
+    return bool(kind() == int(dist.ReduceOp.SUM)) if kind else None
 
 
 def finished_work(result: list[Any]) -> Any:

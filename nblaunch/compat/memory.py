@@ -3,12 +3,12 @@
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from nblaunch.compat.private import private
 
 _FEATURE = "Measuring the tensor memory of a CPU rank"
-_COLLECTIVE = "c10d::"
+_COLLECTIVE, _FUNCTIONAL_COLLECTIVE = "c10d::", "_c10d_functional::"
 
 
 class PeakMemory:
@@ -40,32 +40,51 @@ class PeakMemory:
         return max(itertools.accumulate(size for _, size in sorted(_changes(events))), default=0)
 
 
+class _Block(NamedTuple):
+    address: int
+    size: int  # negative for a release
+    time: int
+    collective: str  # the innermost one that has allocated it, if any
+
+
 def _changes(events: Iterable[Any]) -> Iterator[tuple[int, int]]:
-    """The time and the size of each allocation, and of each release with its sign changed.
+    """The time and the size of each allocation and each release.
 
-    The profiler misses what gloo's threads release. That shows in an address which is given out
-    again, or in a copy that a collective has made. Both count until the next collective has ended.
+    The profiler misses a release in one of gloo's threads, which may be the last to hold a
+    collective's tensor. That shows in memory which is given out again, or which a collective has
+    allocated and seems to keep. gloo's own copy then counts until the collective has ended, and
+    any other tensor until the next allocation after that, which is the result of its use.
     """
-    found = sorted(_walk(events), key=lambda pair: pair[0].start_time_ns)
+    found = sorted(_walk(events, ""), key=lambda pair: pair[0].start_time_ns)
     ends = sorted(event.end_time_ns for event, _ in found if event.name.startswith(_COLLECTIVE))
-    live: dict[int, tuple[int, int, bool]] = {}  # by address: when, the size, whether gloo's
+    blocks = [
+        _Block(event.extra_fields.ptr, size, event.start_time_ns, collective)
+        for event, collective in found
+        if (size := getattr(event.extra_fields, "alloc_size", 0))
+    ]
+    live: list[_Block] = []  # by address
+    missed: list[_Block] = []
+    for block in blocks:
+        first = bisect.bisect(live, block.address, key=lambda old: old.address + old.size)
+        last = bisect.bisect_left(live, block.address + abs(block.size), key=lambda b: b.address)
+        if block.size > 0 or first < last:
+            yield block.time, block.size
+        missed += live[first:last] if block.size > 0 else []
+        live[first:last] = [block] if block.size > 0 else []
+    allocations = [block.time for block in blocks if block.size > 0]
+    for block in missed + [block for block in live if block.collective]:
+        end = _next(ends, block.time)
+        is_gloos = block.collective.startswith(_COLLECTIVE)
+        yield end if is_gloos else _next(allocations, end) + 1, -block.size
 
-    def missed(time: int, size: int, _: bool) -> tuple[int, int]:
-        return next(iter(ends[bisect.bisect(ends, time) :]), time), -size
 
-    for event, in_collective in found:
-        if not (size := getattr(event.extra_fields, "alloc_size", 0)):
-            continue
-        time, address = event.start_time_ns, event.extra_fields.ptr
-        if earlier := live.pop(address, None):
-            yield missed(*earlier) if size > 0 else (time, size)
-        if size > 0:
-            live[address] = time, size, in_collective
-            yield time, size
-    yield from (missed(*allocation) for allocation in live.values() if allocation[2])
+def _next(times: list[int], time: int) -> int:
+    index = bisect.bisect(times, time)
+    return times[index] if index < len(times) else time
 
 
-def _walk(events: Iterable[Any], in_collective: bool = False) -> Iterator[tuple[Any, bool]]:
+def _walk(events: Iterable[Any], collective: str) -> Iterator[tuple[Any, str]]:
     for event in events:
-        yield event, in_collective
-        yield from _walk(event.children, in_collective or event.name.startswith(_COLLECTIVE))
+        yield event, collective
+        is_collective = event.name.startswith((_COLLECTIVE, _FUNCTIONAL_COLLECTIVE))
+        yield from _walk(event.children, event.name if is_collective else collective)

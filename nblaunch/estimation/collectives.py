@@ -20,7 +20,7 @@ def run_collective(operator: Operator, given: dict[str, Any], storages: Storages
     is_own_broadcast = operator.name == "broadcast_" and given["root_rank"] == 0
     if operator.name in _WRITES_NOTHING or is_own_broadcast:
         pass
-    elif has_values and operator.name in _REDUCES:
+    elif has_values and operator.name in _REDUCES and is_sum(given["reduce_op"]) is not None:
         for tensor in outputs if is_sum(given["reduce_op"]) else ():
             tensor.copy_(tensor * group_size(given["process_group"]))
     elif has_values and operator.name in _GATHERS and len(inputs) == 1:

@@ -29,6 +29,7 @@ def use_gpu_kernels() -> None:
         _library.impl(operator, functools.partial(_in_float32, operator), "AutocastCPU")
     _library.impl("dropout", _dropout, "AutogradCPU")
     _library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+    torch.histc = functools.partial(_histogram, torch.histc)
     torch.backends.mkldnn.enabled = False
     torch.nn.RNNBase.flatten_parameters = lambda module: note(_RECURRENT)
 
@@ -70,6 +71,11 @@ def _in_float32(operator: Any, *args: Any, **keywords: Any) -> Any:
 def _dropout(tensor: Any, share: float, train: bool) -> Any:
     """A GPU keeps one byte for each element, where a CPU keeps a number."""
     return torch.native_dropout(tensor, share, train)[0] if train and share else tensor
+
+
+def _histogram(histc: Any, input: Any, *args: Any, **keywords: Any) -> Any:
+    """Only a GPU takes integers, as a mixture of experts gives it."""
+    return histc(input.float(), *args, **keywords).to(input.dtype)
 
 
 def _attention(

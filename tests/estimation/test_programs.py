@@ -170,7 +170,7 @@ def test_lora_has_state_only_for_its_adapters(estimate_cell, folder):
         accelerator = Accelerator()
         model = AutoModelForCausalLM.from_pretrained("llama", torch_dtype="auto")
         model = get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj"]))
-        loader = torch.utils.data.DataLoader(torch.randint(100, (64, 32)), 2, shuffle=True)
+        loader = torch.utils.data.DataLoader(torch.randint(100, (64, 2048)), 2, shuffle=True)
         optimizer = torch.optim.AdamW(model.parameters())
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         for tokens in loader:
@@ -199,3 +199,24 @@ def test_batches_that_vary_count_as_the_largest_and_keep_their_values(estimate_c
     """)
     assert estimate.parts["activations"] > 2 * 5000 * 1024 * 4
     assert "largest of all 40 on rank 0 (2 × 5000)" in estimate.notes[0]
+
+
+def test_a_kernels_model_is_estimated_and_is_not_trained(kernel):
+    kernel.run("""
+        import copy, nblaunch, torch
+        model = torch.nn.Linear(1024, 1024, bias=False)
+        before = model.weight.sum().item()
+        %precision 3
+        def train():
+            weights = copy.deepcopy(model.cuda().state_dict())
+            optimizer, right = torch.optim.SGD(model.parameters(), lr=1), 0
+            while True:
+                out = model(torch.ones(1, 1024, device="cuda"))
+                right += (out > 0).sum().item()
+                out.sum().backward()
+                optimizer.step()
+    """)
+    parts = kernel.value("nblaunch.estimate(train, device_memory='8GB').parts")
+    sizes = {name: size // MIB for name, size in parts.items() if size >= MIB}
+    assert sizes == {"weights": 4, "gradients": 4, "activations": 4, "other": 4}
+    assert kernel.value("model.weight.sum().item() == before")

@@ -61,7 +61,9 @@ def test_a_torch_that_is_too_old_is_named(monkeypatch):
 
 @needs(ESTIMATE)
 @pytest.mark.parametrize("error", [EstimateCancelled, KeyboardInterrupt])
-def test_the_process_and_its_children_end_with_the_call(estimate_cell, folder, error):
+def test_the_process_and_its_children_end_with_the_call(estimate_cell, folder, error, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     cancel, main, processes = threading.Event(), threading.get_ident(), []
 
     def end():
