@@ -154,6 +154,11 @@ def infer(operator: Operator, args: Any, keywords: dict[str, Any]) -> tuple[Any,
             raise Unsupported(operator.call)
         return Layout.of(value)
 
+    if operator.name == "_grouped_mm" and (dtype := args[0].dtype) != torch.bfloat16:
+        narrow = [matrix._replace(dtype=torch.bfloat16) for matrix in args[:2]]  # torch's only type
+        result, flops = infer(operator, (*narrow, *args[2:]), keywords)
+        return result._replace(dtype=dtype), flops
+
     with _fake_mode():
         args = map_leaves(to_tensor, args)
         keywords = {name: map_leaves(to_tensor, value) for name, value in keywords.items()}

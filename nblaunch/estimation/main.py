@@ -43,11 +43,12 @@ _OWN_PROCESSES = (
 def main() -> None:
     request = from_json(Request, sys.argv[1])
     threading.Thread(target=_end_with, args=[request.parent], daemon=True).start()
-    steps = _fake_everything(request)
+    operators, steps = _fake_everything(request)
     if request.accelerate is not None:
         os.environ.update(rank_environment(request.accelerate), **dict.fromkeys(VISIBILITY, ""))
     try:
-        _run_program(request)
+        with dispatch_mode(operators.run):
+            _run_program(request)
     except SystemExit as exit:
         if exit.code:
             raise
@@ -61,7 +62,7 @@ def _end_with(parent: ProcessId) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _fake_everything(request: Request) -> Steps:
+def _fake_everything(request: Request) -> tuple[Operators, Steps]:
     is_gpu = request.gpus > 0
     ledger = Ledger()
     storages = Storages(ledger, is_gpu)
@@ -81,8 +82,8 @@ def _fake_everything(request: Request) -> Steps:
     after_import("transformers.modeling_utils", skip_weights)
     after_import("deepspeed", functools.partial(calculate_zero, storages, steps))
     before_calls(STARTS_PROCESSES, lambda: refuse(_OWN_PROCESSES))
-    _fake_in_all_threads(operators)
-    return steps
+    _fake_in_new_threads(operators)
+    return operators, steps
 
 
 def _check_backend(is_gpu: bool, backend: str) -> None:
@@ -90,7 +91,7 @@ def _check_backend(is_gpu: bool, backend: str) -> None:
         raise RuntimeError("NCCL needs GPUs, and these ranks run on a CPU.")
 
 
-def _fake_in_all_threads(operators: Operators) -> None:
+def _fake_in_new_threads(operators: Operators) -> None:
     """A mode of torch's dispatcher holds only in the thread that enters it."""
     start = threading.Thread.start
 
@@ -105,7 +106,6 @@ def _fake_in_all_threads(operators: Operators) -> None:
         start(thread)
 
     threading.Thread.start = start_faking  # type: ignore[method-assign, assignment]
-    dispatch_mode(operators.run).__enter__()
 
 
 def _run_program(request: Request) -> None:
