@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -185,8 +186,8 @@ def test_an_export_carries_the_copy_and_no_record_has_its_secrets(name):
     seen = yaml.safe_load(Path("seen").read_text())
     assert (seen["learning_rate"], seen["hub_token"]) == (0.5, "third-secret")
     folder = job.export("exported")
-    for file in (job.run.manifest_file, *folder.iterdir()):
-        assert not any(word in file.read_text() for word in ("-secret", "two", "words, more"))
+    for file in (job.run.manifest_file, job.run.sources, *filter(Path.is_file, folder.rglob("*"))):
+        assert not re.search(r"-secret|\btwo words|words, more", file.read_text()), file
     Path("seen").unlink()
     secrets = {"HUB_TOKEN": "third-secret", "DB_PASSWORD": "two words, more"}
     subprocess.run([folder / "run.sh"], env={**os.environ, **secrets}, check=True)
