@@ -11,9 +11,8 @@ from nblaunch.spec.version import VERSION
 if TYPE_CHECKING:
     from nblaunch.client.accelerate import notebook_launcher
     from nblaunch.client.comparison import compare
-    from nblaunch.client.estimating import estimate
     from nblaunch.client.job import Job
-    from nblaunch.client.launching import launch, plan
+    from nblaunch.client.launching import estimate, launch, plan
     from nblaunch.client.listing import attach, jobs
     from nblaunch.client.sweeps import sweep
     from nblaunch.rank.configuration import config
@@ -55,7 +54,7 @@ _MODULES = {
     "compare": "client.comparison",
     "config": "rank.configuration",
     "doctor": "selftest.doctor",
-    "estimate": "client.estimating",
+    "estimate": "client.launching",
     "jobs": "client.listing",
     "launch": "client.launching",
     "log": "rank.metrics",

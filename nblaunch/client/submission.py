@@ -20,6 +20,7 @@ from nblaunch.launchers.flags import launcher_arity
 from nblaunch.planning.batch_sizes import plan_before_search
 from nblaunch.planning.code import read_cell, read_function
 from nblaunch.planning.fixes import with_working_fixes
+from nblaunch.planning.shell import LauncherCall
 from nblaunch.shipping.packing import pack_cell, pack_function
 from nblaunch.shipping.syntax import check_cell
 from nblaunch.spec.choices import TypedLine
@@ -52,6 +53,10 @@ class Submission:
 
     def plan(self, options: Options) -> Plan:
         return with_working_fixes(self._preview(options), options, self._preview)
+
+    def launcher_call(self) -> LauncherCall | None:
+        """Of a bash script or a program on PATH, once a plan has found it."""
+        return self._backend.launcher_call()
 
     def renew(self) -> None:
         """Makes the next plan that of the files as they are now."""

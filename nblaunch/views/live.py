@@ -30,7 +30,7 @@ class LiveWidget(AnyWidget):  # type: ignore[misc]
         *("uPlot.iife.min.js", "patch.js", "connection.js", "plot.js", "charts.js", "logs.js"),
         *("notebook.js", "panel.js", "live.js"),
     )
-    _css = read_assets("uPlot.min.css", "views.css", "live.css", "panel.css")
+    _css = read_assets("uPlot.min.css", "views.css", "memory.css", "live.css", "panel.css")
 
     layout = None  # it would be a second widget, with a comm of its own
 

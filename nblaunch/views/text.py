@@ -8,6 +8,7 @@ from nblaunch.client.listing import JobList
 from nblaunch.views import units
 from nblaunch.views.columns import NO_JOBS, JobColumn, job_columns, option_columns, result_columns
 from nblaunch.views.logs import LogTail
+from nblaunch.views.memory import job_memory_lines
 from nblaunch.views.snapshot import JobSnapshot
 
 LOG_LINES = 10
@@ -37,6 +38,7 @@ def job_text(snapshot: JobSnapshot, pane: LogTail | None = None, clock: bool = T
         f"{snapshot.name}: {snapshot.state} ({snapshot.subtitle()})",
         " · ".join(f"{label} {value}" for label, value in snapshot.figures(clock)),
         (observed := snapshot.observed.describe()) and f"observed {observed}",
+        *job_memory_lines(snapshot.job.run),
         snapshot.safe_text(str(failure)) if failure else "",
         *(text if level == "info" else f"{level}: {text}" for level, text in snapshot.messages()),
         *(f"changed {snapshot.safe_text(str(change))}" for change in snapshot.job.changes()),
