@@ -37,7 +37,7 @@ _ASSIGNMENT = re.compile(
 )
 # As in Python, YAML or a header, where the value may as well be an expression or a word.
 _SPACED_ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(?=([\w.-]{1,64})(?:['"]\])?(?:(?:: [\w |]{1,20})? = |=(?=['"])|: +)"""
+    r"""(?<![\w.-])(?=([\w.-]{1,64})(?:['"]\]?)?(?:(?:: [\w |]{1,20})? = |[=:](?=['"])|: +)"""
     r"""(?:'([^'\n]{1,999})'|"([^"\n]{1,999})"|([^\s'",;.()\[\]{}]{1,999})(?![^\s,;])))"""
 )
 # A key and its value on a line of their own in a config file.
