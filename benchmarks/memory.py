@@ -41,7 +41,7 @@ def accuracy(folder: Path, repeats: int) -> Iterator[str]:
     for name, (program, args, options, tolerance) in CASES.items():
         options = {"nproc": 2, "devices": "cpu", **options}
         estimated = nblaunch.estimate(program, (False, *args), **options).peak_bytes
-        real = nblaunch.launch(program, (True, *args), **options).result()
+        real = min(nblaunch.launch(program, (True, *args), **options).results())
         yield near(f"Estimate: {name}", estimated, "the allocator's peak", real, "MB", tolerance)
 
 

@@ -208,8 +208,8 @@ def _result(
     missed = unapplied(options, [plan], ranks, observed)
     for name in ("lr", "min_lr", "schedule", "warmup", "steps", "epochs", "tokens"):
         missed.pop(name, None)  # the memory is the same
-    # A loop with no DataLoader shows no batch size, but it may have taken the one that was asked.
-    taken = None if "batch_size" in missed else options.batch_size
+    # A loop with no DataLoader shows no batch numbers, but it may have taken those that were asked.
+    taken = {name: value for name, value in options.numbers().items() if name not in missed}
     world_size = plan.world_size or 1
     return Estimate(
         parts=parts,
@@ -217,8 +217,8 @@ def _result(
         device=plan.device,
         device_memory=planned.device_memory,
         allowance_bytes=allowance(plan.device, world_size, sum(parts.values())),
-        batch_size=observed.batch_size or taken,
-        grad_accum=observed.grad_accum,
+        batch_size=observed.batch_size or taken.get("batch_size"),
+        grad_accum=observed.grad_accum or taken.get("grad_accum"),
         world_size=world_size,
         strategy=observed.strategy,
         precision=observed.precision,

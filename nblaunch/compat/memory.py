@@ -9,6 +9,7 @@ from nblaunch.compat.private import private
 
 _FEATURE = "Measuring the tensor memory of a CPU rank"
 _COLLECTIVE, _FUNCTIONAL_COLLECTIVE = "c10d::", "_c10d_functional::"
+_FLATTEN = "aten::flatten_dense_tensors"  # which makes the buffer of DDP's first broadcast
 
 
 class PeakMemory:
@@ -72,7 +73,10 @@ def _changes(events: Iterable[Any]) -> Iterator[tuple[int, int]]:
         missed += live[first:last] if block.size > 0 else []
         live[first:last] = [block] if block.size > 0 else []
     allocations = [block.time for block in blocks if block.size > 0]
-    for block in missed + [block for block in live if block.collective]:
+    for block in live:
+        is_sent = block.time < _next(ends, block.time) < _next(allocations, block.time)
+        missed += [block] if block.collective and (is_sent or block.collective != _FLATTEN) else []
+    for block in missed:
         end = _next(ends, block.time)
         is_gloos = block.collective.startswith(_COLLECTIVE)
         yield end if is_gloos else _next(allocations, end) + 1, -block.size
@@ -86,5 +90,5 @@ def _next(times: list[int], time: int) -> int:
 def _walk(events: Iterable[Any], collective: str) -> Iterator[tuple[Any, str]]:
     for event in events:
         yield event, collective
-        is_collective = event.name.startswith((_COLLECTIVE, _FUNCTIONAL_COLLECTIVE))
+        is_collective = event.name.startswith((_COLLECTIVE, _FUNCTIONAL_COLLECTIVE, _FLATTEN))
         yield from _walk(event.children, event.name if is_collective else collective)

@@ -113,7 +113,7 @@ class JobChecks:
             raise Skipped(reason)
         width, tolerance = _ESTIMATED_ON_GPUS if self.gpus else _ESTIMATED_ON_A_CPU
         with self._job(programs.peak_memory, (True, width), **options) as job:
-            real = _results(job)[0]
+            real = min(_results(job))  # gloo's threads may hold a buffer of one rank longer
         options |= {**self._where, "time_limit": _TIMEOUT}
         submission = submission_of(programs.peak_memory, (False, width), options)
         estimated = estimate_submission(submission, submission.spec.options).peak_bytes

@@ -16,7 +16,8 @@ SIZES |= {"num_attention_heads": 4, "vocab_size": 2000}
 def estimated_and_real(program, *args, **options):
     options = {"nproc": 2, "devices": "cpu", **options}
     job = nblaunch.launch(program, (True, *args), **options)
-    return nblaunch.estimate(program, (False, *args), **options), job.result()
+    real = min(job.results())  # the ranks are alike, but gloo's threads may hold a buffer longer
+    return nblaunch.estimate(program, (False, *args), **options), real
 
 
 @pytest.mark.parametrize(
