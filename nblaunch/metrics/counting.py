@@ -64,7 +64,7 @@ class _Count:
 
 
 @dataclass(slots=True)
-class _Call:
+class _LoggedCall:
     step: int
     values: Values
     count: _Count
@@ -100,8 +100,8 @@ class StepCounter:
         self._counts: dict[str, _Count] = {}  # by the main metric of a call
         self._by_names: dict[tuple[str, ...], _Count] = {}  # a cache of those
         self._counts_with: dict[str, set[_Count]] = {}  # by any name of a call
-        self._last_calls: dict[str, _Call] = {}  # at each name's highest step
-        self._rising: _Call | None = None  # the latest call, if it went beyond all others
+        self._last_calls: dict[str, _LoggedCall] = {}  # at each name's highest step
+        self._rising: _LoggedCall | None = None  # the latest call, if it went beyond all others
 
     def place(self, count: int | None, values: Values, outputs: Collection[str] = ()) -> int:
         """Returns the step of one call. `outputs` are the names of its values that are no numbers.
@@ -133,7 +133,7 @@ class StepCounter:
         else:
             self.offset = self._count_offset = self._offset_for(own, count, values)
             step, self._count = count + self.offset, count
-        call, last_calls = _Call(step, values, own, form), self._last_calls
+        call, last_calls = _LoggedCall(step, values, own, form), self._last_calls
         self._rising = call if step > self._highest and values and not outputs else None
         if step > self._highest:
             self._highest, self.replaced = step, ()
