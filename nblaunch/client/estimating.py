@@ -18,7 +18,7 @@ from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.tracebacks import first_user_frame, frames
 from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.errors import LaunchError
-from nblaunch.estimation.protocol import Report, Request, report_file
+from nblaunch.estimation.protocol import EstimateReport, EstimateRequest, report_file
 from nblaunch.launchers.accelerate import MODE
 from nblaunch.launchers.invocations import DEEPSPEED, OLD_TORCHRUN
 from nblaunch.planning.estimate_plan import EstimatePlan, plan_for_estimate
@@ -110,7 +110,7 @@ def _estimate(
         env = _environment(planned, run, environ)
         code = _run(words, env, plan.cwd, run, cancel, spec.options.time_limit)
         mask = Masker(known_secrets(spec, environ))
-        report = read_record(report_file(run), Report) or _failure(run, code)
+        report = read_record(report_file(run), EstimateReport) or _failure(run, code)
         if report.parts is not None:
             return _result(report.parts, report, planned, spec.options, run)
         kind = classify(report.refusal)
@@ -121,7 +121,7 @@ def _estimate(
         raise LaunchError(mask(f"There is no estimate. {report.refusal}{line}"))
 
 
-def _request(planned: EstimatePlan) -> Request:
+def _request(planned: EstimatePlan) -> EstimateRequest:
     command, engine, plan = planned.command, planned.command.engine, planned.plan
     if engine.on("no_python"):
         raise LaunchError("An estimate can only follow a Python program. Leave out --no-python.")
@@ -130,7 +130,7 @@ def _request(planned: EstimatePlan) -> Request:
         rank_flag = ["--local-rank=0"]
     elif command.launcher is DEEPSPEED and not engine.on("no_local_rank"):
         rank_flag = ["--local_rank=0"]
-    return Request(
+    return EstimateRequest(
         entry=command.entry,
         is_module=command.is_module,
         args=[*rank_flag, *command.arguments.words()],
@@ -187,19 +187,25 @@ def _run(
     return process.returncode
 
 
-def _failure(run: RunFolder, code: int) -> Report:
+def _failure(run: RunFolder, code: int) -> EstimateReport:
     """For a process that has left no report."""
     if raised := RankEvents(run).refresh().last(Raised).get(0):
         line = first_user_frame(reversed(frames(raised.traceback)))
-        return Report(refusal=f"The program has raised {raised.message}", line=str(line or ""))
+        return EstimateReport(
+            refusal=f"The program has raised {raised.message}", line=str(line or "")
+        )
     log = run.log("rank-0")
     output = bytes_of(log, offset=max(0, size_of(log) - _LAST_OUTPUT)).decode(errors="replace")
     end = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-    return Report(refusal=f"The program has ended {end}.\n{output}".strip())
+    return EstimateReport(refusal=f"The program has ended {end}.\n{output}".strip())
 
 
 def _result(
-    parts: dict[str, int], report: Report, planned: EstimatePlan, options: Options, run: RunFolder
+    parts: dict[str, int],
+    report: EstimateReport,
+    planned: EstimatePlan,
+    options: Options,
+    run: RunFolder,
 ) -> Estimate:
     plan, ranks, stage = planned.plan, RankEvents(run).refresh(), report.zero_stage
     observed = TrainingReports(run, ranks).observed()

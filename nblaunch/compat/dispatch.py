@@ -104,7 +104,7 @@ def plain_tensors(tensor: Any) -> Iterator[Any]:
             yield from plain_tensors(inner)
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """A tensor without its values."""
 
     shape: tuple[int, ...]
@@ -112,8 +112,8 @@ class Layout(NamedTuple):
     dtype: Any
 
     @staticmethod
-    def of(tensor: Any) -> "Layout":
-        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
+    def of(tensor: Any) -> "TensorLayout":
+        return TensorLayout(tensor.shape, tensor.stride(), tensor.dtype)
 
     @property
     def size(self) -> int:
@@ -126,7 +126,7 @@ class Layout(NamedTuple):
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """For an operator's arguments or results. Lists become tuples, which can be hashed."""
-    if isinstance(value, list | tuple) and not isinstance(value, Layout):
+    if isinstance(value, list | tuple) and not isinstance(value, TensorLayout):
         return tuple([map_leaves(function, item) for item in value])
     return function(value)
 
@@ -139,11 +139,11 @@ def _fake_mode() -> Any:
 def infer(operator: Operator, args: Any, keywords: dict[str, Any]) -> tuple[Any, int | None]:
     """An operator's results on a CPU, and its FLOPs if torch has a formula for them.
 
-    Each tensor among the arguments and the results is a `Layout`.
+    Each tensor among the arguments and the results is a `TensorLayout`.
     """
 
     def to_tensor(value: Any) -> Any:
-        if not isinstance(value, Layout):
+        if not isinstance(value, TensorLayout):
             return value
         return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="cpu")
 
@@ -152,7 +152,7 @@ def infer(operator: Operator, args: Any, keywords: dict[str, Any]) -> tuple[Any,
             return value
         if value.layout != torch.strided:
             raise Unsupported(operator.call)
-        return Layout.of(value)
+        return TensorLayout.of(value)
 
     if operator.name == "_grouped_mm" and (dtype := args[0].dtype) != torch.bfloat16:
         narrow = [matrix._replace(dtype=torch.bfloat16) for matrix in args[:2]]  # torch's only type

@@ -23,7 +23,7 @@ from nblaunch.estimation.ledger import Ledger
 from nblaunch.estimation.operators import Operators
 from nblaunch.estimation.outputs import discard_outputs
 from nblaunch.estimation.pretrained import skip_weights
-from nblaunch.estimation.protocol import Request, refuse
+from nblaunch.estimation.protocol import EstimateRequest, refuse
 from nblaunch.estimation.steps import Steps
 from nblaunch.estimation.storages import Storages
 from nblaunch.estimation.values import follow_reads
@@ -41,7 +41,7 @@ _OWN_PROCESSES = (
 
 
 def main() -> None:
-    request = from_json(Request, sys.argv[1])
+    request = from_json(EstimateRequest, sys.argv[1])
     threading.Thread(target=_end_with, args=[request.parent], daemon=True).start()
     operators, steps = _fake_everything(request)
     if request.accelerate is not None:
@@ -62,7 +62,7 @@ def _end_with(parent: ProcessId) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _fake_everything(request: Request) -> tuple[Operators, Steps]:
+def _fake_everything(request: EstimateRequest) -> tuple[Operators, Steps]:
     is_gpu = request.gpus > 0
     ledger = Ledger()
     storages = Storages(ledger, is_gpu)
@@ -108,7 +108,7 @@ def _fake_in_new_threads(operators: Operators) -> None:
     threading.Thread.start = start_faking  # type: ignore[method-assign, assignment]
 
 
-def _run_program(request: Request) -> None:
+def _run_program(request: EstimateRequest) -> None:
     sys.argv[:] = [request.entry, *request.args]
     if request.is_module:
         sys.path[0] = os.getcwd()

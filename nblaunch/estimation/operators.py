@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from nblaunch.compat import dispatch
-from nblaunch.compat.dispatch import Layout, Operator, map_leaves
+from nblaunch.compat.dispatch import TensorLayout, Operator, map_leaves
 from nblaunch.estimation import values
 from nblaunch.estimation.collectives import run_collective
 from nblaunch.estimation.flops import FlopCount
@@ -155,7 +155,7 @@ class Operators:
             return operator.call(*args, **keywords)
         tensor, shape = args[:2]
         if not inputs[0].has_values and math.prod(shape) * tensor.itemsize > inputs[0].size:
-            self._reallocate(tensor, Layout.of(tensor.new_empty(shape, device="meta")))
+            self._reallocate(tensor, TensorLayout.of(tensor.new_empty(shape, device="meta")))
             return tensor
         return self._compute(operator, args, keywords, inputs)
 
@@ -198,12 +198,12 @@ class Operators:
         return map_leaves(functools.partial(self._make_fake, inputs), layouts)
 
     def _make_fake(self, inputs: list[Allocation], layout: Any) -> Any:
-        if not isinstance(layout, Layout):
+        if not isinstance(layout, TensorLayout):
             return layout
         return self._storages.make_fake(layout, self._new(layout.size, inputs, has_values=False))
 
     def _is_small(self, layout: Any) -> bool:
-        if not isinstance(layout, Layout):
+        if not isinstance(layout, TensorLayout):
             return not isinstance(layout, tuple) or all(map(self._is_small, layout))
         if self._is_making_data():
             return layout.size <= _REAL_DATA
@@ -221,7 +221,7 @@ class Operators:
                 self._reallocate(out, layout)
         return tuple(outs) if outs[1:] else outs[0]
 
-    def _reallocate(self, tensor: Any, layout: Layout) -> None:
+    def _reallocate(self, tensor: Any, layout: TensorLayout) -> None:
         tensor.set_(self._make_fake([self._storages.allocation_of(tensor)], layout))
 
     def _masks_as_positions(self, indices: list[Any]) -> list[Any]:
@@ -244,7 +244,7 @@ def _signature(args: Any, keywords: dict[str, Any]) -> tuple[Any, ...]:
             return None if isinstance(value, torch.Generator) else value
         if value.layout is not torch.strided or value.is_nested:
             raise dispatch.Unsupported(None)
-        return Layout.of(value)
+        return TensorLayout.of(value)
 
     named = tuple((name, map_leaves(describe, value)) for name, value in keywords.items())
     return map_leaves(describe, args), named, tuple(types)

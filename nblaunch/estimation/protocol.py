@@ -16,7 +16,7 @@ from nblaunch.system.processes import ProcessId
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class EstimateRequest:
     entry: str  # a script, or the name of a module
     is_module: bool
     args: list[str]
@@ -27,7 +27,7 @@ class Request:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class EstimateReport:
     """Either the figures, or the reason why there are none."""
 
     parts: dict[str, int] | None = None
@@ -50,7 +50,7 @@ def note(text: str) -> None:
     _notes[text] = None
 
 
-def finish(report: Report) -> NoReturn:
+def finish(report: EstimateReport) -> NoReturn:
     """Ends the process at once, so that no handler of the program goes on, or saves anything."""
     run = RunFolder(Path(os.environ[RUN]))
     write_record(report_file(run), replace(report, notes=tuple(_notes)))
@@ -58,7 +58,9 @@ def finish(report: Report) -> NoReturn:
 
 
 def refuse(reason: str) -> NoReturn:
-    finish(Report(refusal=reason, line=str(first_user_frame(map(describe, callers())) or "")))
+    finish(
+        EstimateReport(refusal=reason, line=str(first_user_frame(map(describe, callers())) or ""))
+    )
 
 
 def describe(frame: FrameType) -> StackFrame:

@@ -13,7 +13,7 @@ from nblaunch.compat.stdlib import callers
 from nblaunch.compat.torch import is_state_initialization
 from nblaunch.estimation.ledger import Allocation
 from nblaunch.estimation.operators import Operators
-from nblaunch.estimation.protocol import Report, finish, note, refuse
+from nblaunch.estimation.protocol import EstimateReport, finish, note, refuse
 from nblaunch.estimation.storages import Storages, tensors_in
 
 _MAX_WAIT = 12  # steps of one optimizer, while another has not stepped
@@ -155,7 +155,7 @@ class Steps:
             parts = self._storages.ledger.everywhere.parts()
             if self._storages.is_gpu:
                 note(_LEFT_ON_THE_CPU)
-        finish(Report(parts=parts, flops_per_step=flops, zero_stage=self.zero_stage))
+        finish(EstimateReport(parts=parts, flops_per_step=flops, zero_stage=self.zero_stage))
 
 
 def _parameters(optimizer: Any) -> list[Any]:

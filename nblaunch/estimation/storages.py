@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nblaunch.compat.dispatch import Layout, plain_tensors, without_modes
+from nblaunch.compat.dispatch import TensorLayout, plain_tensors, without_modes
 from nblaunch.estimation.ledger import Allocation, Ledger
 
 _RECORD = "nblaunch_allocation"  # an attribute of the storage, which torch keeps with it
@@ -28,7 +28,7 @@ class Storages:
         self._made = 0
         self._watches: dict[Allocation, Any] = {}
 
-    def make_fake(self, layout: Layout, allocation: Allocation) -> Any:
+    def make_fake(self, layout: TensorLayout, allocation: Allocation) -> Any:
         storage = self._unused_memory(layout.size)
         self.record(storage, allocation)
         tensor = torch.empty(0, dtype=layout.dtype, device="cpu")

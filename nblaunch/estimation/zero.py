@@ -50,7 +50,7 @@ def calculate_zero(storages: Storages, steps: Steps, deepspeed: Any) -> None:
             dist.init_process_group()
         note(_BY_FORMULA)
         trained = list(model_parameters or model.parameters())
-        engine = _Engine(model, config, storages)
+        engine = _FormulaEngine(model, config, storages)
         engine.take_optimizer(optimizer or _configured_optimizer(config), trained)
         steps.zero_stage = engine.stage
         if callable(lr_scheduler):
@@ -82,7 +82,7 @@ def _configured_optimizer(config: dict[str, Any]) -> Any:
     return functools.partial(_OPTIMIZERS[name.lower()], fused=True, **momentum)
 
 
-class _Engine(torch.nn.Module):  # type: ignore[misc]
+class _FormulaEngine(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any, config: dict[str, Any], storages: Storages) -> None:
         super().__init__()
         self._config, self._storages = config, storages
