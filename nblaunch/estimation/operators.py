@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from nblaunch.compat import dispatch
-from nblaunch.compat.dispatch import TensorLayout, Operator, map_leaves
+from nblaunch.compat.dispatch import Operator, TensorLayout, map_leaves
 from nblaunch.estimation import values
 from nblaunch.estimation.collectives import run_collective
 from nblaunch.estimation.flops import FlopCount
