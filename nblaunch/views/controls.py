@@ -15,9 +15,9 @@ from nblaunch.errors import OptionError
 from nblaunch.spec.options import OPTIONS
 from nblaunch.spec.problems import Fix, Problem
 from nblaunch.spec.secrets import MASK, Masker, secrets_in
+from nblaunch.spec.sizes import format_size
 from nblaunch.spec.values import write_literal
 from nblaunch.system.nvml import Gpu
-from nblaunch.views import units
 from nblaunch.views.form import PanelForm
 from nblaunch.views.markup import tag
 
@@ -134,8 +134,8 @@ class DeviceControl(Control):
 
 
 def _describe(gpu: Gpu) -> str:
-    free = "" if gpu.free_bytes is None else f"{units.size(gpu.free_bytes)} free of "
-    return f"GPU {gpu.index} · {gpu.name} · {free}{units.size(gpu.total_bytes)}"
+    free = "" if gpu.free_bytes is None else f"{format_size(gpu.free_bytes)} free of "
+    return f"GPU {gpu.index} · {gpu.name} · {free}{format_size(gpu.total_bytes)}"
 
 
 class ParamControl(Control):

@@ -8,6 +8,7 @@ from nblaunch.diagnosis.stacks import rank_ranges
 from nblaunch.spec.options import PARALLEL_SIZES
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.secrets import Masker, mask_words
+from nblaunch.spec.sizes import format_size
 from nblaunch.store.events import Raised, RankEvents, RankProcess, Restored
 from nblaunch.store.records import NodeReport
 from nblaunch.views import cards, units
@@ -43,9 +44,9 @@ def _usage_row(node: NodeReport, ranks: Collection[int]) -> list[str]:
         rank_ranges(ranks),
         node.host,
         f"{fmean(use.cpu_percent for use in uses):.0f}%",
-        units.size(max(use.memory_bytes for use in uses)),
+        format_size(max(use.memory_bytes for use in uses)),
         f"{fmean(loads):.0f}%" if loads else "",
-        units.size(max(memories)) if memories else "",
+        format_size(max(memories)) if memories else "",
     ]
 
 

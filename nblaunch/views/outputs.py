@@ -11,6 +11,7 @@ import nh3
 
 from nblaunch.client.job import Job
 from nblaunch.diagnosis.stacks import name_ranks
+from nblaunch.spec.sizes import format_size
 from nblaunch.store.outputs import Bundle, EntryReader, OutputEntry
 from nblaunch.views import units
 from nblaunch.views.markup import Content, Html, button, join, tag, utf8_safe
@@ -120,7 +121,7 @@ class OutputPane:
         if entry.size <= PAGE_BYTES:
             return join(_safe_html(self._job.output(entry).data))
         return tag(
-            "p.muted", f"{units.size(entry.size)} is too much to show. job.outputs() has it."
+            "p.muted", f"{format_size(entry.size)} is too much to show. job.outputs() has it."
         )
 
 

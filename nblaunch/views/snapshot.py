@@ -10,6 +10,7 @@ from nblaunch.diagnosis.observed import Observed, TrainingReports
 from nblaunch.diagnosis.speed import Throughput, throughput
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import count
+from nblaunch.spec.sizes import format_size
 from nblaunch.store.disk import disk_warnings
 from nblaunch.store.records import ENDED, Series
 from nblaunch.store.timing import PeakMemory, highest_memory
@@ -94,7 +95,7 @@ class JobSnapshot:
         if is_stepping:
             yield from self._throughput_figures()
         if peak := self.peak_memory:
-            yield "peak memory", units.size(peak.bytes)
+            yield "peak memory", format_size(peak.bytes)
         if status.started and (end := status.ended or (clock and self.alive and time.time())):
             yield "elapsed", units.duration(end - status.started)
         if rate and self.alive and (left := (self.total_steps or 0) - (summary.step or 0)) > 0:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from nblaunch.client.profiling import SHOWN_OPERATIONS, Profile
 from nblaunch.spec.problems import count
+from nblaunch.spec.sizes import format_size
 from nblaunch.spec.times import format_seconds
 from nblaunch.store.timing import RankTiming, StepTime
 from nblaunch.views import cards, units
@@ -27,7 +28,7 @@ def timing_details(snapshot: JobSnapshot) -> Content:
     if not (means := {rank: t.mean for rank, t in timings.items() if t.mean}):
         return None
     parts = {rank: _timed_parts(mean, len(timings) > 1) for rank, mean in means.items()}
-    peaks = {rank: units.size(t.memory.bytes) for rank, t in timings.items() if t.memory}
+    peaks = {rank: format_size(t.memory.bytes) for rank, t in timings.items() if t.memory}
     figures = [cards.figure(label, value) for label, value in _rates(snapshot)]
     notes = tag("p.muted", " ".join(_timing_notes(snapshot, timings)))
     return fold("Speed", figures and tag("div.figures", figures), _by_rank(parts, peaks), notes)

@@ -42,10 +42,6 @@ def full_date(timestamp: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(timestamp))
 
 
-def size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
-
-
 def printable(text: str) -> str:
     return "".join(filter(str.isprintable, text))
 

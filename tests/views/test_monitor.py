@@ -211,7 +211,7 @@ def test_a_thousand_ranks_are_merged_and_grouped_by_node(generate):
     lines = [line.strip() for line in page(monitor, "logs").text.splitlines()]
     assert lines == ["0-1023 │ ready", "1,023 ranks │ step 1", "700 │ retrying"]
     assert len(page(monitor, "picker").all("optgroup")) == 128
-    assert "1016-1023 node127 50% 1.0 GiB" in page(monitor, "details").text
+    assert "1016-1023 node127 50% 1.00 GiB" in page(monitor, "details").text
     assert size(monitor) < 150_000
     monitor.act("logs", "node-87")
     assert "696-703 │ ready" in page(monitor, "logs").text

@@ -63,7 +63,7 @@ def test_floods_and_huge_outputs_leave_the_view_small(generate):
     run.display(0, 5001, {"image/png": "A" * 2 * PAGE_BYTES})
     monitor = Monitor(run.job)
     assert len(monitor.widget.outputs) < 10_000
-    assert "4 MiB is too much to show" in page(monitor, "outputs").text
+    assert "4.00 MiB is too much to show" in page(monitor, "outputs").text
     assert len(run.job.outputs()) == 5002
 
 

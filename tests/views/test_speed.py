@@ -41,11 +41,11 @@ class TestAGeneratedJob:
         write_record(run.run.estimate_file, ESTIMATE)
         monitor = Monitor(run.job)
         for text in (page(monitor, "head").text, describe(run.job)):
-            for fact in ("16,400 tokens/s", "FLOP utilisation 50.0%", "peak memory 2.0 GiB"):
+            for fact in ("16,400 tokens/s", "FLOP utilisation 50.0%", "peak memory 2.00 GiB"):
                 assert fact in text
         details = page(monitor, "details").text
         assert "samples/s 16" in details and "TFLOP/s a rank 156" in details
-        assert "1  500 ms 10 ms 40 ms 50 ms 400 ms 2.0 GiB" in details
+        assert "1  500 ms 10 ms 40 ms 50 ms 400 ms 2.00 GiB" in details
 
     def test_counts_a_batch_once_if_ranks_share_it(self, generate):
         run = timed(generate(nproc=4), ranks=4, dp=2, tokens=None)
