@@ -13,6 +13,7 @@ from typing import Any
 from nblaunch.backends import environment
 from nblaunch.backends.local.launcher import prepare
 from nblaunch.client.submission import Submission
+from nblaunch.compat import overlay
 from nblaunch.diagnosis.kinds import classify
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.tracebacks import first_user_frame, frames
@@ -70,7 +71,7 @@ def estimate_submission(
 ) -> Estimate:
     """Blocks, in any thread. Setting `cancel` ends the process, and raises EstimateCancelled."""
     spec, cancel = replace(submission.spec, options=options), cancel or threading.Event()
-    environ: Mapping[str, str] = os.environ
+    environ = {**os.environ, **(submission.origin.variables if submission.origin else {})}
     if spec.target.form in ("shell", "program"):
         spec, environ = _launcher_call(submission, spec)
     try:
@@ -156,6 +157,7 @@ def _environment(
     if plan.engine == "accelerate" and is_alone:  # it starts that rank without torchrun, or DDP
         place = {"ACCELERATE_DYNAMO_BACKEND": "NO"}
     own = {variables.RUN: str(run.path), variables.LAUNCH: "0", "PWD": plan.cwd}
+    own |= {name: environ[name] for name in (overlay.RECORD, overlay.ROOT) if name in environ}
     env = environment.inherited({**environ, **plan.env})
     return {**env, **config.to_env(), **_VARIABLES, **place, **own}
 

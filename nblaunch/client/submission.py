@@ -126,7 +126,9 @@ def shell_submission(
     target = Target(
         form="shell", entry="cell", args=tuple(argv), source=source, first_line=first_line
     )
-    return Submission(Spec(target=target, folder=current_folder(), options=options), cell_id=cell_id)
+    return Submission(
+        Spec(target=target, folder=current_folder(), options=options), cell_id=cell_id
+    )
 
 
 def cell_submission(

@@ -12,7 +12,7 @@ _COLLECTIVE, _FUNCTIONAL_COLLECTIVE = "c10d::", "_c10d_functional::"
 _FLATTEN = "aten::flatten_dense_tensors"  # which makes the buffer of DDP's first broadcast
 
 
-class PeakMemory:
+class PeakMeter:
     """Measures what torch's allocator holds, from now until `stop`. Use it in one thread.
 
     On a CPU it slows the program down, leaves out the tensors that exist already, and cannot run

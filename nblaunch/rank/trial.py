@@ -9,7 +9,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from nblaunch.compat.memory import PeakMemory
+from nblaunch.compat.memory import PeakMeter
 from nblaunch.compat.stdlib import after_import
 from nblaunch.estimation.outputs import discard_outputs
 from nblaunch.integrations.patching import before
@@ -37,7 +37,7 @@ class _TrialRank:
         from nblaunch.compat.torch import without_dynamo
 
         self._torch = torch
-        self._cpu_peak = PeakMemory("cpu") if self._state.context.device == "cpu" else None
+        self._cpu_peak = PeakMeter("cpu") if self._state.context.device == "cpu" else None
         register_optimizer_step_post_hook(without_dynamo(lambda *_: self._after_step()))
         before(torch.autograd, "backward", self._before_backward)
         atexit.register(self._report)

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from nblaunch.compat.memory import PeakMemory
+from nblaunch.compat.memory import PeakMeter
 from nblaunch.rank.configuration import config
 from nblaunch.rank.metrics import log
 
@@ -155,7 +155,7 @@ def peak_memory(measure: bool, width: int) -> int | None:
     import torch
 
     cfg = config()
-    peak = PeakMemory(cfg.device.type) if measure else None
+    peak = PeakMeter(cfg.device.type) if measure else None
     layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
     model = cfg.wrap(torch.nn.TransformerEncoder(layer, 4))
     del layer

@@ -10,7 +10,7 @@ from nblaunch.spec.sizes import format_size
 PARTS = ("weights", "gradients", "optimizer", "activations", "other")
 # Rules of thumb for a GPU: CUDA's context with its libraries, NCCL, and a share for fragmentation.
 _CONTEXT, _NCCL, _FRAGMENTATION = 768 << 20, 768 << 20, 0.1
-_HOW = "The program has really run as far as its second optimizer step, on fake tensors."
+_HOW = "The program has really run, on fake tensors, until it ended or had made two steps."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -285,6 +285,21 @@ def test_the_secrets_of_a_file_reach_the_job_but_not_its_record():
     assert succeeded(job.rerun(exact=True, env={"SECRET": "opensesame"})).logs() == job.logs()
 
 
+def test_an_estimate_of_an_exact_rerun_is_of_the_recorded_files():
+    loop = """
+        import torch
+        model = torch.nn.Linear(WIDTH, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            model(torch.ones(WIDTH)).backward()
+            optimizer.step()
+    """
+    write("train.py", loop.replace("WIDTH", "100"))
+    job = succeeded(nblaunch.launch("train.py"))
+    write("train.py", loop.replace("WIDTH", "200"))
+    assert job.rerun(exact=True, estimate=True).parts["weights"] == 400
+
+
 def test_an_exact_rerun_of_a_hydra_program_is_planned_from_the_recorded_configs():
     pytest.importorskip("hydra")
     app = """

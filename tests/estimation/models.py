@@ -4,14 +4,14 @@ import torch
 from torch import nn
 
 import nblaunch
-from nblaunch.compat.memory import PeakMemory
+from nblaunch.compat.memory import PeakMeter
 
 
 def llama(measure, sizes, batch, checkpointing=False):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     cfg, config = nblaunch.config(), LlamaConfig(use_cache=False, **sizes)
-    peak = measure and PeakMemory("cpu")
+    peak = measure and PeakMeter("cpu")
     model = LlamaForCausalLM(config)
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -31,7 +31,7 @@ def conv_net(measure, batch_size):
         convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
-    peak = measure and PeakMemory("cpu")
+    peak = measure and PeakMeter("cpu")
     blocks = block(3, 32), block(32, 32), block(32, 64, 2), block(64, 64), nn.MaxPool2d(2)
     head = block(64, 128), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
     model = nblaunch.config().wrap(nn.Sequential(*blocks, *head))
