@@ -16,8 +16,8 @@ from nblaunch.spec.options import FRONTEND_OPTIONS, OPTIONS
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
 BEGIN, END = "<!-- `make reference` writes from here -->", "<!-- to here -->"
-JOB = """id name dir state failure observed notices wait result results logs metrics outputs
-stacks stop rerun set export"""
+JOB = """id name dir state failure observed notices provenance wait result results logs metrics
+outputs timing profile stacks stop rerun set export"""
 
 
 def options() -> Iterator[str]:

@@ -19,7 +19,7 @@ from nblaunch.planning.batch_sizes import FIRST, LARGEST, TRIAL_GROWTH
 from nblaunch.planning.estimate_plan import asks_for_gpus
 from nblaunch.spec.options import Options
 from nblaunch.spec.sizes import format_size
-from nblaunch.store.batch_search import BatchSearch, Measurement, load_search, save_search
+from nblaunch.store.batch_search import SEARCHES, BatchSearch, Measurement
 
 _BUSY_GPU = 0.2  # the share of its memory above which other programs must be using it
 _OUT_OF_MEMORY = "out of memory"
@@ -44,7 +44,7 @@ def find_batch_size(
     search = SearchState(submission, options, report, cancel)
     batch = options.global_batch_size, options.grad_accum
     key = settings_key(submission, options, batch, code_digest(submission))
-    if saved := load_search(key):
+    if (saved := SEARCHES.load(key)).batch_size:
         return replace(saved, remembered=True)
     if search.plan.device == "cpu" and not (options.hosts or options.slurm):
         _keep_to_this_cpu(search)
@@ -60,7 +60,7 @@ def find_batch_size(
     found = replace(search.found.ended(), batch_size=answer)
     if found.is_repeatable:
         with contextlib.suppress(OSError):  # the next launch searches again
-            save_search(key, found)
+            SEARCHES.save(key, found)
     return found
 
 

@@ -16,7 +16,7 @@ from nblaunch.spec.arithmetic import BATCH, without
 from nblaunch.spec.estimate import Estimate, allowance
 from nblaunch.spec.options import JOB, OPTIONS, RATE, Options
 from nblaunch.spec.plan import Plan
-from nblaunch.store.estimates import BatchEstimate, SavedEstimates, load_estimates, save_estimates
+from nblaunch.store.estimates import ESTIMATES, BatchEstimate, SavedEstimates
 from nblaunch.store.job import StoredJob
 from nblaunch.system.files import write_record
 
@@ -68,19 +68,19 @@ def known_or_new(submission: Submission, options: Options, cancel: threading.Eve
 def remember(submission: Submission, options: Options, code: str, estimate: Estimate) -> None:
     """`code` is the digest from before the estimate began. Estimates of other code are dropped."""
     key, plan = settings_key(submission, options), submission.plan(options)
-    saved = load_estimates(key)
+    saved = ESTIMATES.load(key)
     numbers = {name: getattr(plan, name) for name in BATCH}
     new = BatchEstimate(**numbers, estimate=estimate, has_given_memory=bool(options.device_memory))
     kept = [each for each in saved.estimates if saved.code == code and each.numbers != new.numbers]
     with contextlib.suppress(OSError):  # the caller has its estimate all the same
-        save_estimates(key, SavedEstimates(code=code, estimates=(*kept, new)[-_MOST:]))
+        ESTIMATES.save(key, SavedEstimates(code=code, estimates=(*kept, new)[-_MOST:]))
 
 
 def known_estimates(
     submission: Submission, options: Options, digest: Callable[[Submission], str] = code_digest
 ) -> Sequence[BatchEstimate] | None:
     """Those for these options at any batch size. None if the code has changed since."""
-    saved = load_estimates(settings_key(submission, options))
+    saved = ESTIMATES.load(settings_key(submission, options))
     if saved.estimates and saved.code != digest(submission):
         return None
     if not (memory := options.device_memory):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from nblaunch.spec.problems import count
 from nblaunch.spec.sizes import format_size
-from nblaunch.store.folder import home
 from nblaunch.store.records import FORMAT
-from nblaunch.system.files import read_record, write_record
+from nblaunch.store.remembered import Remembered
 
 Source = Literal["estimate", "trial"]
 
@@ -75,15 +73,4 @@ class BatchSearch:
         return f"Batch size {self.batch_size:,}, {how}"
 
 
-def load_search(key: str) -> BatchSearch | None:
-    saved = read_record(_path(key), BatchSearch)
-    return saved if saved and saved.format <= FORMAT and saved.batch_size else None
-
-
-def save_search(key: str, search: BatchSearch) -> None:
-    _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_record(_path(key), search)
-
-
-def _path(key: str) -> Path:
-    return home() / "batch-sizes" / f"{key}.json"
+SEARCHES = Remembered("batch-sizes", BatchSearch)

@@ -1,12 +1,10 @@
 """The estimates that were made for one program and one set of options, in NBLAUNCH_HOME."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from nblaunch.spec.estimate import Estimate
-from nblaunch.store.folder import home
 from nblaunch.store.records import FORMAT
-from nblaunch.system.files import read_record, write_record
+from nblaunch.store.remembered import Remembered
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,15 +29,4 @@ class SavedEstimates:
     estimates: tuple[BatchEstimate, ...] = ()
 
 
-def load_estimates(key: str) -> SavedEstimates:
-    saved = read_record(_path(key), SavedEstimates)
-    return saved if saved and saved.format <= FORMAT else SavedEstimates()
-
-
-def save_estimates(key: str, saved: SavedEstimates) -> None:
-    _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    write_record(_path(key), saved)
-
-
-def _path(key: str) -> Path:
-    return home() / "estimates" / f"{key}.json"
+ESTIMATES = Remembered("estimates", SavedEstimates)

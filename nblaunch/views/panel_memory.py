@@ -15,7 +15,7 @@ from nblaunch.spec import variables
 from nblaunch.spec.choices import choices_between, option_texts, with_choices, without_secrets
 from nblaunch.spec.options import Options
 from nblaunch.store.folder import all_runs
-from nblaunch.store.panels import SavedPanel, load_panel, save_panel
+from nblaunch.store.panels import PANELS, SavedPanel
 from nblaunch.system.disk_errors import explain
 from nblaunch.views.form import PanelForm
 
@@ -33,7 +33,7 @@ class PanelMemory:
         same = ascii((spec.folder, cell, spec.target.entry))  # one cell may show several panels
         self.key = hashlib.sha256(same.encode()).hexdigest()[:16] if shell else ""
         self.error = ""  # why the choices could not be saved
-        self._saved = load_panel(self.key) if self.key else SavedPanel()
+        self._saved = PANELS.load(self.key) if self.key else SavedPanel()
         self._lineages = (*dict.fromkeys([submission.lineage, *self._saved.lineages]),)
         self._own: dict[str, str] = {}
 
@@ -57,7 +57,7 @@ class PanelMemory:
         )
         if self.key and saved != self._saved:
             try:
-                save_panel(self.key, saved)
+                PANELS.save(self.key, saved)
                 self._saved, self.error = saved, ""
             except OSError as error:
                 self.error = explain(error)
