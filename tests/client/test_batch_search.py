@@ -87,7 +87,7 @@ def test_it_starts_from_estimates_confirms_by_trials_and_remembers(capsys):
     assert "auto" not in (job.export("out") / "run.sh").read_text()
 
 
-def test_a_bash_script_is_searched_by_trials_alone_and_does_not_go_on_after_one():
+def test_a_bash_script_does_not_go_on_after_a_trial():
     write("train.py", READS)
     script = write("run.sh", "torchrun --nproc-per-node 1 train.py\necho trained >> done.txt\n")
     job = succeeded(nblaunch.launch(script, **auto(9, global_batch_size=2)))
