@@ -3,12 +3,15 @@
 import contextlib
 import os
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 MAX_DIFF_BYTES = 1 << 20
 TIMEOUT = 5.0
+_SLOW = 0.015  # seconds for which a launch has waited for git
 
 # A notebook's outputs are large, and the cell that is launched is recorded by itself.
 _DIFF = (
@@ -31,7 +34,22 @@ def asking(folder: str) -> Iterator[Callable[[], Checkout | None]]:
         yield lambda: None
         return
     with _running(folder, *_DIFF) as diff, _running(folder, "rev-parse", "HEAD") as commit:
-        yield lambda: Checkout(name.strip(), diff()) if (name := commit()) else None
+
+        def checkout() -> Checkout | None:
+            began = time.monotonic()
+            found = Checkout(name.strip(), diff()) if (name := commit()) else None
+            if found and time.monotonic() - began > _SLOW:
+                threading.Thread(target=_refresh_index, args=[folder], daemon=True).start()
+            return found
+
+        yield checkout
+
+
+def _refresh_index(folder: str) -> None:
+    """As `git status` would. Until then, a diff reads each file whose time git cannot trust."""
+    with contextlib.suppress(OSError):
+        command = ["git", "-C", folder, "update-index", "-q", "--refresh"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
 
 
 @contextlib.contextmanager
