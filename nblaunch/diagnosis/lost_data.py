@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from nblaunch.store.events import RankEvents
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.losses import Loss, LossKind, losses
 from nblaunch.system.disk_errors import explain
@@ -15,7 +14,7 @@ _WRITTEN: dict[LossKind, str] = {
 }
 
 
-def lost_data(run: RunFolder, ranks: RankEvents) -> list[str]:
+def lost_data(run: RunFolder) -> list[str]:
     found = losses(run)
     slow = [loss.number for loss in found if loss.kind == "pattern"]
     return [*_failed_writes([loss for loss in found if loss.kind != "pattern"]), *_slow(run, slow)]

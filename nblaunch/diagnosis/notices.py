@@ -70,7 +70,7 @@ def find_notices(
     found = [Notice(kind, str(message)) for kind, message in messages.items() if message]
     found += (Notice("option-not-applied", text, name) for name, text in missed.items())
     found += (Notice(kind, text) for kind, text in code_notices(run))
-    found += (Notice("data-lost", text) for text in lost_data(run, ranks))
+    found += (Notice("data-lost", text) for text in lost_data(run))
     found += (Notice(event.kind, event.message) for _, event in ranks.every(Noticed))
     return list(dict.fromkeys(found))
 
