@@ -121,10 +121,9 @@ def test_many_metrics_are_found_and_enlarged(create, generate):
     expect(titles).to_have_text([name.format(n) for n in (3, *range(30, 40))])
     assert titles.last.evaluate("title => title.scrollWidth <= title.clientWidth")
     press(view, f"Enlarge {name.format(39)}")
-    last = view.locator(".nbl-plot").last
-    until(
-        lambda: last.locator("canvas").bounding_box()["width"] > 0.9 * view.bounding_box()["width"]
-    )
+    share = """view => [...view.querySelectorAll(".nbl-plot")].at(-1)
+        .querySelector("canvas")?.offsetWidth / view.offsetWidth"""
+    until(lambda: view.evaluate(share) > 0.9)
 
 
 def test_what_a_rank_displays_is_in_the_view_and_the_saved_notebook(create):
