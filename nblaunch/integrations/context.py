@@ -53,6 +53,8 @@ class RankContext(RankConfig):
             for name, variable in _LAUNCHER_VARIABLES.items():
                 if variable in os.environ:
                     values[name] = int(os.environ[variable])
+            earlier = int(os.environ.get(variables.FIRST_ATTEMPT, 0))
+            values["attempt"] = earlier + values.get("attempt", 0)
         except (ValueError, TypeError) as error:
             names = ", ".join([variables.CONFIG, *_LAUNCHER_VARIABLES.values()])
             raise LaunchError(f"One of {names} is malformed: {error}. Unset it.") from None

@@ -154,6 +154,9 @@ class Options(Training):
     )
     slurm: bool = _row(WHERE, v.SWITCH, "Run through Slurm.")
     sbatch: str | None = _row(WHERE, v.TEXT, "Flags for sbatch, in quotes.")
+    requeue: bool = _row(
+        WHERE, v.SWITCH, "Go on in a new Slurm allocation when Slurm ends this one."
+    )
     env: dict[str, str] = _row(WHERE, v.VARIABLES, "An environment variable. May be repeated.")
     cwd: str | None = _row(WHERE, v.PATH, "The job's working folder. Default: the current one.")
     python: str | None = _row(WHERE, v.PATH, "The Python that runs the job. Default: this one.")
@@ -178,6 +181,9 @@ class Options(Training):
     resume: bool = _row(JOB, v.SWITCH, "Go on from the last checkpoint in the output folder.")
     max_restarts: int | None = _row(JOB, v.INDEX, "Restart the ranks this many times on failure.")
     time_limit: float | None = _row(JOB, v.DURATION, "End the job after this long, queue aside.")
+    hang_timeout: float | None = _row(
+        JOB, v.DURATION, "Fail, or restart under --max-restarts, after this long with no progress."
+    )
     stop_grace: float | None = _row(
         JOB, v.DURATION, "Time between SIGTERM and SIGKILL on Stop. Default: 5 s."
     )

@@ -9,6 +9,7 @@ RUN = "NBLAUNCH_RUN"  # the run folder; every process of a job has it
 LAUNCH = "NBLAUNCH_LAUNCH"  # set below a launcher: which of the job's launcher calls it is, from 0
 NODE = "NBLAUNCH_NODE"  # which node's files to write; 0 unless nblaunch started several nodes
 RANK = "NBLAUNCH_RANK"  # set in a rank, so that its own children are not taken for ranks
+FIRST_ATTEMPT = "NBLAUNCH_FIRST_ATTEMPT"  # after a requeue: the attempts of earlier allocations
 LIBRARIES = "NBLAUNCH_LIBRARIES"  # where a Python without nblaunch finds what a rank imports
 TRAINER_OUTPUT = "NBLAUNCH_TRAINER_OUTPUT"  # where a restarted Trainer script finds checkpoints
 RUNTIME_DIR = "NBLAUNCH_RUNTIME_DIR"  # below a bash script: how its calls find the job

@@ -160,6 +160,18 @@ class Saved(Event):
     step: int  # of a checkpoint that is now complete
 
 
+class CanSave(Event):
+    """The rank will save a checkpoint if the job's end is announced."""
+
+
+@dataclass(frozen=True)
+class SavedBeforeEnd(Event):
+    """The rank has done its part of the last checkpoint, and waits to be stopped."""
+
+    step: int
+    error: str = ""  # why there is no checkpoint
+
+
 @dataclass(frozen=True)
 class Restored(Event):
     step: int  # of the checkpoint that the rank resumed from
@@ -228,6 +240,8 @@ _EVENTS: dict[str, type[Event]] = {
     "changed": Changed,
     "profiled": Profiled,
     "saved": Saved,
+    "can-save": CanSave,
+    "saved-before-end": SavedBeforeEnd,
     "restored": Restored,
     "note": Note,
     "trial-ended": TrialEnded,

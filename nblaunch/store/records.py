@@ -28,6 +28,7 @@ class Manifest:
     masked: tuple[str, ...] = ()  # the names of the values that were masked
     fingerprints: tuple[str, ...] = ()  # of the secrets in its flags and environment
     lineage: str = ""  # the same for each run of one cell or command
+    sweep: str = ""  # the id of the sweep that it is a point of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,11 +58,19 @@ class ProfileRequest:
     attempt: int
 
 
+@dataclass(frozen=True)
+class EndRequest:
+    """The job is about to be ended. Its ranks should save, and then wait to be stopped."""
+
+    serial: int
+
+
 STEP_MARK = "nblaunch: end of a step"  # in a trace, before and after each step that was asked for
 
 STOP = RequestFile("stop", str)  # the reason, which may be empty
 SET = RequestFile("set", NewValues)
 PROFILE = RequestFile("profile", ProfileRequest)
+END = RequestFile("end", EndRequest)
 STACKS = RequestFile("stacks", str)  # a token that sorts by time
 
 
