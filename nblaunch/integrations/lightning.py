@@ -150,6 +150,7 @@ def _begin(state: HookState, callback: Any, trainer: Any, module: Any) -> None:
     done = trainer.global_step // max(optimizers, 1)
     offset = max(0, steps.count - done)
     steps.count_from(offset + done)
+    steps.checkpoint = str(trainer.ckpt_path or "")
     callback.step = steps.count
     per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
     lengths = [trainer.max_steps // max(optimizers, 1)] if trainer.max_steps > 0 else []

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 import weakref
 from pathlib import Path
@@ -15,7 +16,8 @@ from nblaunch.integrations.pending import PendingOptions
 from nblaunch.integrations.rates import Rates
 from nblaunch.integrations.steering import Steering, open_hook_steering
 from nblaunch.integrations.zero_rate import ZeroRateCheck
-from nblaunch.store.events import Changed, Observation, Steerable, report, run_folder
+from nblaunch.store.checkpoint_files import checkpoint_files
+from nblaunch.store.events import Changed, Observation, Restored, Steerable, report, run_folder
 from nblaunch.store.losses import record_loss
 from nblaunch.store.requests import SET, NewValues
 from nblaunch.store.steps import Step
@@ -42,6 +44,7 @@ class TrainingSteps:
         self.framework_length: int | None = None
         self.used_rates: list[float] = []  # of the first optimizer in the latest step
         self.resumed = False
+        self.checkpoint: str | None = None  # that a framework resumes from
         self.begins_step = False  # the optimizer that is stepping is the first in its step
         self._counts_from_start = self._is_count_known = True
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()  # in the latest step
@@ -88,6 +91,8 @@ class TrainingSteps:
         if not self._is_count_known:
             self.count = max(map(_steps_in_state, optimizers), default=0)
             self._counts_from_start = self.count > 0
+        if self.resumed and self.count and self._file:
+            self._report_restored()
         self.rates.decide(self._find_length)
         schedulers = [scheduler for facts in optimizers.values() for scheduler in facts.schedulers]
         if not any(hasattr(scheduler, "takes_new_lr") for scheduler in schedulers):
@@ -125,6 +130,13 @@ class TrainingSteps:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+
+    def _report_restored(self) -> None:
+        if self.checkpoint:
+            report(Restored(self.count, checkpoint_files([self.checkpoint])))
+        elif not self._is_count_known:  # the program itself has loaded a file
+            named = filter(os.path.isfile, (word.rpartition("=")[2] for word in sys.argv[1:]))
+            report(Restored(self.count, checkpoint_files([*named, self._context.output_dir])))
 
     def _announce(self) -> None:
         if not self._is_steerable:

@@ -10,6 +10,7 @@ from nblaunch.integrations.patching import after, before, hook
 from nblaunch.integrations.pending import SHAPE
 from nblaunch.integrations.state import HookState
 from nblaunch.integrations.transformers import choose_checkpoint
+from nblaunch.planning.checkpoints import last_checkpoint
 from nblaunch.store.events import OutputFolder, report
 
 _LOGS = "following Trainer's steps and logs"
@@ -38,11 +39,14 @@ def _before_training(
     if hasattr(arguments, "steps_per_generation"):  # its loader gives the prompts of many steps
         numbers = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
         state.steps.observer.stated_batch = numbers
+    if given := resume_from_checkpoint:
+        state.steps.checkpoint = last_checkpoint(folder) if given is True else str(given)
     if resume_from_checkpoint or any(args[:1]) or keywords.get("trial"):
         return None
     if state.options.is_read("resume") or not (found := choose_checkpoint(state.context, folder)):
         return None
     state.options.applied("resume", "Trainer", "Trainer resumes from", "the start", found)
+    state.steps.checkpoint = found
     return (trainer, found, *args), keywords
 
 

@@ -175,6 +175,7 @@ class SavedBeforeEnd(Event):
 @dataclass(frozen=True)
 class Restored(Event):
     step: int  # of the checkpoint that the rank resumed from
+    files: dict[str, float] = field(default_factory=dict)  # it is among these; when each was saved
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def restore(context: RankContext, objects: dict[str, Any]) -> int | None:
             part.scale_lr(context.lr / metadata.lr)
     if same_ranks:
         _set_random_state(rng_state)
-    report(Restored(metadata.step))
+    report(Restored(metadata.step, {str(path): metadata.time}))
     return metadata.step
 
 
