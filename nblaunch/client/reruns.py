@@ -95,6 +95,7 @@ def _with_secrets(job: StoredJob, spec: Spec) -> Spec:
     options = spec.options
     missing = [f"env={{{name!r}: ...}}" for name, value in options.env.items() if MASK in value]
     missing += [f"params={{{k!r}: ...}}" for k, v in options.params.items() if MASK in str(v)]
+    missing += ["notify=..."] if MASK in options.notify else []
     if missing:
         raise LaunchError(
             f"Job {job.name} was given secrets, which are masked and not saved. "

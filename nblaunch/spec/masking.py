@@ -26,7 +26,8 @@ def secrets_of(spec: Spec) -> dict[str, str]:
     options = spec.options
     words = [*options.launcher_flags, options.sbatch or "", *spec.target.args]
     in_words = {name: value for _, name, value in secrets_in_words(words)}
-    return {**secrets_in(options.env), **secrets_in(options.params), **in_words}
+    urls = {f"--notify {n}": url for n, url in enumerate(options.notify, 1) if url != MASK}
+    return {**secrets_in(options.env), **secrets_in(options.params), **in_words, **urls}
 
 
 def known_secrets(spec: Spec, environ: Mapping[str, str]) -> set[str]:
@@ -54,6 +55,7 @@ def masked_spec(spec: Spec, mask: Masker) -> Spec:
             env=_masked(options.env, mask),
             params=_masked(options.params, mask),
             name=options.name and mask(options.name),
+            notify=(MASK,) if options.notify else (),  # one value may hold several URLs
             sbatch=options.sbatch and mask(options.sbatch),
             launcher_flags=tuple(map(mask, mask_words(options.launcher_flags))),
         ),

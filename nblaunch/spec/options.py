@@ -51,11 +51,13 @@ class Option:
             return AUTO
         try:
             return self.kind.read(value)
+        except OptionError:
+            raise
         except (ValueError, TypeError, AttributeError) as error:
             near = nearest(str(value), self.kind.choices)
             hint = f" Did you mean {near}?" if near else ""
             hint = f" The cause: {error}." if isinstance(error, v.Malformed) else hint
-            given = "that" if self.kind.metavar == "K=V" else repr(value)  # it may be a secret
+            given = "that" if self.kind.is_secret else repr(value)
             expects = f"{self.kind.expects}{', or auto' if self.takes_auto else ''}"
             raise OptionError(f"{self.flag} takes {expects}, not {given}.{hint}") from None
 
@@ -183,6 +185,9 @@ class Options(Training):
     time_limit: float | None = _row(JOB, v.DURATION, "End the job after this long, queue aside.")
     hang_timeout: float | None = _row(
         JOB, v.DURATION, "Fail, or restart under --max-restarts, after this long with no progress."
+    )
+    notify: tuple[str, ...] = _row(
+        JOB, v.URLS, "Send word of the job's end, a hang or a NaN loss. May be repeated."
     )
     stop_grace: float | None = _row(
         JOB, v.DURATION, "Time between SIGTERM and SIGKILL on Stop. Default: 5 s."

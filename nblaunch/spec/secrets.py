@@ -20,13 +20,14 @@ _TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|eod|eot|start|end|stop|special|image|placeholder"
     r"|initializer|instance|class|per|max|min|num|next|first|last|new|add)_token$"
 )
-_HINTS = ("token", "key", "secret", "pass", "pwd", "cred", "auth", "wandb")
+_HINTS = ("token", "key", "secret", "pass", "pwd", "cred", "auth", "wandb", "notify")
 _HINT = re.compile("|".join(_HINTS), re.IGNORECASE)
 _NO_VALUE = ("", "true", "false", "none", "null", MASK)
 _TOKEN_FORMATS = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|AKIA[A-Z0-9]{16}"
     r"|(?:sk-|github_pat_|glpat-|xox[abp]-|AIza|wandb_v1_)[\w-]{20,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)"
     r"|(?<=wandb login )[\w-]{30,}"
+    r"|(?:(?<=--notify[ =])|(?<=--notify[ =]['\"]))\w+://[^\s'\"]+"
     r"|(?:(?<=[Bb]earer )|(?<=ion: Basic )|(?<=ion: [Tt]oken ))(?![a-z]{1,15}\b)[\w.~+/=-]{6,}"
     r"|(?<=://)[^\s/:@]{0,64}:[^\s/@]{1,256}(?=@)"
 )
@@ -55,7 +56,8 @@ def is_secret(name: str, value: object) -> bool:
     words = _words_of(name)
     named = _SECRET_NAME.search(words) and not _TOKENIZER_NAME.search(words)
     variable = name.isupper() and _SECRET_VARIABLE.search(name)
-    return bool(named or variable) and str(value).lower() not in _NO_VALUE
+    is_url = words == "notify" and "://" in str(value)
+    return bool(named or variable or is_url) and str(value).lower() not in _NO_VALUE
 
 
 def is_secret_string(name: str, text: str) -> bool:

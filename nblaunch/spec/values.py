@@ -2,6 +2,7 @@
 
 import ast
 import json
+import logging
 import math
 import os
 import re
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
+
+from nblaunch.errors import OptionError
 
 # A count of steps (int), a ratio of the run (float), or "<count>-tokens".
 Warmup = int | float | str
@@ -33,6 +36,7 @@ class ValueType:
     write: Callable[[Any], str] = str
     choices: tuple[str, ...] = ()
     repeats: bool = False
+    is_secret: bool = False  # a value may hold one, so no error quotes it
 
 
 def parse_int(value: Any, minimum: int = 0, maximum: int = 10**18) -> int:
@@ -215,6 +219,28 @@ def _parse_patterns(value: Any) -> tuple[str, ...]:
     return tuple(map(_parse_pattern, _as_list(value)))
 
 
+def _parse_urls(value: Any) -> tuple[str, ...]:
+    urls = tuple(dict.fromkeys(map(_parse_text, _as_list(value))))
+    for number, url in enumerate(urls, 1):
+        if "://" not in url or not _apprise_reads(url):
+            which = f"URL number {number}" if urls[1:] else "it"
+            raise Malformed(f"Apprise cannot read {which}. `apprise --details` lists the forms")
+    return urls
+
+
+def _apprise_reads(url: str) -> bool:
+    try:
+        import apprise
+    except ImportError:
+        raise OptionError("--notify needs Apprise. Run: pip install 'nblaunch[notify]'") from None
+    logger = logging.getLogger("apprise")
+    was_disabled, logger.disabled = logger.disabled, True  # its errors quote parts of the URL
+    try:
+        return bool(apprise.Apprise().add(url))
+    finally:
+        logger.disabled = was_disabled
+
+
 def choice(*names: str, aliases: Mapping[str, str] | None = None) -> ValueType:
     """A type whose value is one of `names`. `aliases` maps other spellings to them."""
 
@@ -252,9 +278,17 @@ HOSTS = ValueType("LIST", "different hosts such as a,b, or a hostfile", _parse_h
 TEXT = ValueType("TEXT", "some text", _parse_text)
 PATH = ValueType("PATH", "a path", _parse_text)
 SWITCH = ValueType("", "true or false", _parse_switch)
-VARIABLES = ValueType("K=V", "NAME=value", _parse_variables, repeats=True)
+VARIABLES = ValueType("K=V", "NAME=value", _parse_variables, repeats=True, is_secret=True)
 PARAMS = ValueType(
-    "K=V", "name=value, with a value that JSON can hold", _parse_params, write_literal, repeats=True
+    "K=V",
+    "name=value, with a value that JSON can hold",
+    _parse_params,
+    write_literal,
+    repeats=True,
+    is_secret=True,
+)
+URLS = ValueType(
+    "URL", "an Apprise URL, such as ntfy://TOPIC", _parse_urls, repeats=True, is_secret=True
 )
 PATTERNS = ValueType(
     "REGEX",

@@ -1,13 +1,17 @@
 """Tracks every process that descends from the current one."""
 
+import contextlib
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
 from nblaunch.system.processes import Process, all_processes, subtrees
 from nblaunch.system.termination import Termination
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+_subreapers: set[int] = set()  # by pid, since a fork is none
 
 
 def _prctl(option: int, value: int) -> None:
@@ -21,11 +25,22 @@ def end_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
+@contextlib.contextmanager
+def not_adopting() -> Iterator[None]:
+    """A process that loses its parent during this block does not join the tree. Keep it short."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+    try:
+        yield
+    finally:
+        _prctl(_PR_SET_CHILD_SUBREAPER, os.getpid() in _subreapers)
+
+
 class ProcessTree:
     """On Linux, orphans become our children. Elsewhere a process is known once a scan sees it."""
 
     def __init__(self) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        _subreapers.add(os.getpid())
         self.members: dict[int, Process] = {}
         self._exit_codes: dict[int, int] = {}
 
