@@ -49,6 +49,7 @@ class JobDefinition:
     takes_cores: bool = False
     for_panel: bool = False  # a launch may follow the preview
     origin: Origin | None = None
+    sweep: str = ""  # the id of the sweep that it is a point of
 
     @property
     def environ(self) -> dict[str, str]:
@@ -147,6 +148,7 @@ def write_manifest(
         masked=tuple(secrets_of(job.spec)),
         fingerprints=tuple(sorted({*map(fingerprint, secrets), *in_code})),
         lineage=job.lineage,
+        sweep=job.sweep,
     )
     write_record(run.manifest_file, manifest)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nblaunch.client.code_diff import code_diff
 from nblaunch.client.job import Job
-from nblaunch.client.listing import attach
+from nblaunch.client.lookup import jobs_named
 from nblaunch.client.viewer import Viewable
 from nblaunch.errors import OptionError
 from nblaunch.metrics.names import find_name
@@ -153,9 +153,8 @@ def compare(
     flat = [job for each in jobs for job in ([each] if isinstance(each, Job | str) else each)]
     if not flat:
         raise OptionError("Name the jobs to compare, such as compare(job, 'baseline').")
-    return Comparison(
-        (attach(j) if isinstance(j, str) else j for j in flat), str(metric), str(mode)
-    )
+    found = (job for j in flat for job in (jobs_named(j) if isinstance(j, str) else [j]))
+    return Comparison(found, str(metric), str(mode))
 
 
 def _settings(job: Job) -> dict[str, Any]:

@@ -9,18 +9,20 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from nblaunch.client import reruns, viewer
 from nblaunch.client.batch_search import search_if_auto
 from nblaunch.client.known_estimates import save_for_job
 from nblaunch.client.logs import read_logs
 from nblaunch.client.provenance import provenance
+from nblaunch.client.resumes import Resume, find_resume, first_restore
 from nblaunch.client.search_by_estimates import estimate_for
 from nblaunch.client.submission import Submission
 from nblaunch.diagnosis.notices import Notice, find_notices
 from nblaunch.diagnosis.observed import Observed, TrainingReports
 from nblaunch.errors import JobFailed, LaunchError, OptionError
+from nblaunch.metrics.history import EarlierSteps, joined_points
 from nblaunch.shipping.results import load_result
 from nblaunch.spec.options import OPTIONS, Options
 from nblaunch.spec.plan import Change
@@ -43,12 +45,23 @@ if TYPE_CHECKING:
     from nblaunch.metrics.exact import ExactMetrics
 
 _STACKS_TIMEOUT = 30.0
+_MAX_JOINS = 1000
+
+
+class Join(NamedTuple):
+    """One job's resume from the checkpoint of another."""
+
+    reader: Job
+    writer: Job | None
+    steps: EarlierSteps
+    why_not: str  # why the writer is not known
 
 
 class Job(StoredJob, viewer.Viewable):
     """A launched job. Any number of handles, in any process, may follow the same one."""
 
     _summary: tuple[object, Summary] = None, Summary()
+    _resume: tuple[object, Resume[Job] | None] = None, None
 
     def wait(self, timeout: float | None = None) -> Job:
         """Return the job once it has ended in any way. An interrupt stops only the waiting.
@@ -83,19 +96,26 @@ class Job(StoredJob, viewer.Viewable):
             self._require_rank(rank)
         return self.mask(read_logs(self.run, rank, tail))
 
-    def metrics(self, *, observed: bool = False) -> pandas.DataFrame:
+    def metrics(self, *, history: bool = False, observed: bool = False) -> pandas.DataFrame:
         """Every point so far, indexed by step: the mean over the ranks that logged it.
 
-        With `observed`, it also has what the hooks measured: `lr` at each step of the optimizer.
+        With `history`, it begins with the points of the jobs that this one resumed from, and
+        `attrs["joins"]` lists the resumes. With `observed`, it also has what the hooks measured:
+        `lr` at each step of the optimizer.
         """
         import pandas
 
-        from nblaunch.metrics.aggregator import all_points
-
-        options = self.spec.options
-        points = all_points(self.run, options.metric, options.no_log_parsing, observed)
+        points, joins = self._points(observed), self.joins() if history else []
+        if earlier := [(j.writer._points(observed), j.steps) for j in joins if j.writer]:
+            points = joined_points(points, earlier)
         frame = pandas.DataFrame({k: pandas.Series(p, dtype=float) for k, p in points.items()})
-        return frame.set_axis(frame.index.astype("int64")).sort_index().rename_axis("step")
+        frame = frame.set_axis(frame.index.astype("int64")).sort_index().rename_axis("step")
+        if history:
+            frame.attrs["joins"] = [
+                {"step": j.steps.end, "from": j.writer and j.writer.id, "to": j.reader.id}
+                for j in reversed(joins)
+            ]
+        return frame
 
     def outputs(self) -> list[Output]:
         """What the ranks have displayed so far, in order, each with `rank`, `step` and `data`.
@@ -219,6 +239,18 @@ class Job(StoredJob, viewer.Viewable):
         started = min((p[0].time for p in self.ranks().processes.values()), default=None)
         return ExactMetrics(self.run, self.spec.options, started or self.manifest.created, names)
 
+    def joins(self) -> list[Join]:
+        """The resumes that lead to this job, the newest first. Only the last may lack a writer."""
+        joins: list[Join] = []
+        job: Job | None = self
+        while job and (resume := job._resumed_from()) and len(joins) < _MAX_JOINS:
+            writer, before = resume.writer, resume.writer and resume.writer._resumed_from()
+            reached = (writer.summary().step or 0) if writer else 0
+            steps = EarlierSteps(before.step if before else 0, resume.step, resume.done, reached)
+            joins.append(Join(job, writer, steps, resume.why_not))
+            job = writer
+        return joins
+
     def changes(self) -> list[Change]:
         """What was changed for this run: by the plan in flags and files, and by the hooks."""
         applied = (event for _, event in self.ranks().every(Applied) if event.old != event.new)
@@ -246,6 +278,20 @@ class Job(StoredJob, viewer.Viewable):
             raise JobFailed(f"Job {self.name} was {status.state}. {status.detail}")
         self.run.manifest()  # it raises if the folder has been deleted
         return self
+
+    def _points(self, observed: bool) -> dict[str, dict[int, float]]:
+        from nblaunch.metrics.aggregator import all_points
+
+        options = self.spec.options
+        return all_points(self.run, options.metric, options.no_log_parsing, observed)
+
+    def _resumed_from(self) -> Resume[Job] | None:
+        """Searched for again only if the ranks have said more, or the writer has been deleted."""
+        restored, (known, resume) = (found := first_restore(self)) and found[1], self._resume
+        is_deleted = resume and resume.writer and not resume.writer.run.manifest_file.exists()
+        if restored != known or is_deleted:
+            self._resume = restored, find_resume(self)
+        return self._resume[1]
 
     def _written_summary(self) -> Summary:
         """Parsed again only once the file has been replaced, since views ask all the time."""
@@ -275,7 +321,7 @@ class Job(StoredJob, viewer.Viewable):
         return hash(self.run)
 
     def __repr__(self) -> str:
-        return f"<Job {self.name!r} {self.id} {self.state}>"
+        return f"<Job {self.name!r} {self.id} {self.shown_state}>"
 
 
 def launch_job(

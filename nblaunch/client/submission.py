@@ -40,6 +40,7 @@ class Submission:
         self.typed_line: TypedLine | None = None  # of a magic
         self.call: tuple[Any, Sequence[Any]] | None = None  # a function, and its arguments
         self.origin: Origin | None = None  # the job that it repeats
+        self.sweep = ""  # the id of the sweep that its jobs are points of
         same = cell_id or (spec.target.entry, spec.target.source, spec.target.args)
         self.lineage = hashlib.sha256(ascii((spec.folder, same)).encode()).hexdigest()[:16]
         self._backend = backend_for(spec)
@@ -90,6 +91,7 @@ class Submission:
             start_supervisor=start_supervisor,
             ship=self.ship,
             origin=self.origin,
+            sweep=self.sweep,
             **flags,
         )
 

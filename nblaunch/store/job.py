@@ -27,6 +27,7 @@ from nblaunch.system.waiting import wait_until
 
 J = TypeVar("J", bound="StoredJob")
 
+PRUNED = "Pruned"  # the first word of a sweep's reason to stop a point
 _READING = threading.Lock()  # a view reads a job from a thread of its own
 
 
@@ -73,6 +74,12 @@ class StoredJob:
         return self.status().state
 
     @property
+    def pruned(self) -> bool:
+        """Whether its sweep has stopped it for falling behind. Its state is then stopped."""
+        status = self.status()
+        return status.state == "stopped" and status.detail.startswith(PRUNED)
+
+    @property
     def failure(self) -> Failure | None:
         """None, or the first cause: `rank`, `kind`, `message`, `traceback` and `advice`."""
         failure = self.status().failure
@@ -96,6 +103,11 @@ class StoredJob:
     @property
     def ended(self) -> bool:
         return self.state in ENDED
+
+    @property
+    def shown_state(self) -> str:
+        """Its state, or "pruned"."""
+        return "pruned" if (state := self.state) == "stopped" and self.pruned else state
 
     @property
     def plan(self) -> Plan:
