@@ -107,17 +107,18 @@ class MetricsAggregator:
             self._merger.add(source, points)
             first = self._first_steps.setdefault((source.launch, source.attempt), {})
             first.setdefault(source.kind, points[0].step)
+        rate, turn = self._rates[source.kind], self._sources.turn_of(source)
         if source.first:
-            self._rates[source.kind].add((*source.position[:2], source.first[0]), source.first[1])
+            rate.add(turn, *source.first)
         if source.step is not None and (source.time or not source.has_unread):
-            self._rates[source.kind].add(source.position, source.time or time.time())
+            rate.add(turn, source.step, source.time or time.time())
 
     def _leading_source(self, *kinds: SourceKind) -> MetricSource | None:
         """Returns the source that shows the progress: by attempt, then by kind, then by step."""
         counting = [s for s in self._sources if s.kind in kinds and s.step is not None]
         return max(
             counting,
-            key=lambda s: (s.launch, s.attempt, s.from_start, -kinds.index(s.kind), s.step),
+            key=lambda s: (self._sources.turn_of(s), s.from_start, -kinds.index(s.kind), s.step),
             default=None,
         )
 
@@ -136,8 +137,9 @@ class MetricsAggregator:
     def _marks(self) -> Iterator[Mark]:
         shifts = self._merger.shifts()
         for (launch, attempt), first in self._first_steps.items():
-            if attempt or launch > min(self._first_steps)[0]:
-                label = f"restart {attempt}" if attempt else f"launch {launch + 1}"
+            again = any(start[0] == launch and start[1] < attempt for start in self._sources.starts)
+            if again or launch > min(self._first_steps)[0]:
+                label = f"restart {attempt}" if again else f"launch {launch + 1}"
                 yield Mark(first[min(first)] + shifts.get(launch, 0), label)
         for process, change in self._sources.ranks.every(Changed):
             label = ", ".join(f"{k} {v}" for k, v in change.values.items())
@@ -164,11 +166,11 @@ class _StepRate:
     """Measures steps a second, over the last half minute or the last two steps."""
 
     def __init__(self) -> None:
-        self._attempt = (0, 0)  # the launcher call, and the attempt within it
+        self._attempt = -1  # in the order of their starts
         self._samples: collections.deque[tuple[int, float]] = collections.deque(maxlen=1000)
 
-    def add(self, position: tuple[int, int, int], when: float) -> None:
-        attempt, step, samples = position[:2], position[2], self._samples
+    def add(self, attempt: int, step: int, when: float) -> None:
+        samples = self._samples
         if attempt > self._attempt:
             self._attempt = attempt
             samples.clear()

@@ -119,13 +119,13 @@ class MetricSource:
         if self._started and (points := self.finish()):
             return points
         if process.launch != self.launch:
-            self._reset()
+            self._enter(process.launch)
         self._started += 1
         self.launch, self.attempt, self.step = process.launch, process.attempt, None
         return []
 
-    def _reset(self) -> None:
-        """Forgets the last launcher call, which ran another program."""
+    def _enter(self, launch: int) -> None:
+        """Each launcher call runs another program. A requeued script makes its calls again."""
 
     def _parse(self, data: bytes) -> list[MetricPoint]:
         raise NotImplementedError
@@ -190,13 +190,15 @@ class OutputSource(MetricSource):
     def __init__(self, path: Path, rank: int, kind: SourceKind, rules: TextRules) -> None:
         super().__init__(path, rank)
         self.kind, self._patterns, self._names = kind, rules.patterns, rules.names
-        self._reset()
+        self._readers: dict[int, OutputReader] = {}
+        self._enter(0)
 
     def finish(self) -> list[MetricPoint]:
         return self._with_progress(self._reader.finish())
 
-    def _reset(self) -> None:
-        self._reader = OutputReader(self._patterns, merged=self.kind is SourceKind.OTHER_OUTPUT)
+    def _enter(self, launch: int) -> None:
+        reader = OutputReader(self._patterns, merged=self.kind is SourceKind.OTHER_OUTPUT)
+        self._reader = self._readers.setdefault(launch, reader)
 
     def _parse(self, data: bytes) -> list[MetricPoint]:
         return self._with_progress(self._reader.feed(data))
@@ -241,6 +243,7 @@ class SourceSet:
         self.ranks = RankEvents(run)
         self._by_name: dict[str, MetricSource] = {}
         self._run, self._rules = run, rules
+        self.starts: list[tuple[int, int]] = []  # the launcher calls and attempts, as they began
 
     def __iter__(self) -> Iterator[MetricSource]:
         return iter(self._by_name.values())
@@ -258,6 +261,11 @@ class SourceSet:
     def read_to_the_end(self) -> Iterator[tuple[MetricSource, list[MetricPoint]]]:
         yield from self.read()
         yield from ((source, source.finish()) for source in self)
+
+    def turn_of(self, source: MetricSource) -> int:
+        """The place of its attempt in `starts`."""
+        start = source.launch, source.attempt
+        return self.starts.index(start) if start in self.starts else -1
 
     def launches_with_other_rate(self) -> set[int]:
         """The launcher calls in which a hook has overridden the rate that the program knows."""
@@ -294,12 +302,22 @@ class SourceSet:
         # Sizes come before events, so that no byte is read before its process is known.
         for source in self:
             source.update_size()
-        for process, opened in self.ranks.refresh().every(TensorBoardOpened):
+        self.starts = list(attempts_in_order(self.ranks.refresh()))
+        for process, opened in self.ranks.every(TensorBoardOpened):
             if opened.path not in self._by_name:
                 copy = self._run.copy_of(process.rank, opened.path)
                 path = copy if copy.exists() else Path(opened.path)
                 source = self._by_name[opened.path] = TensorBoardSource(path, process)
                 source.update_size()
+
+
+def attempts_in_order(ranks: RankEvents) -> dict[tuple[int, int], list[RankProcess]]:
+    """The processes by launcher call and attempt. After a requeue, those numbers can go back."""
+    starts: dict[tuple[int, int], list[RankProcess]] = {}
+    for rank in sorted(ranks.processes):
+        for process in ranks.processes[rank]:
+            starts.setdefault((process.launch, process.attempt), []).append(process)
+    return dict(sorted(starts.items(), key=lambda start: min(p.time for p in start[1])))
 
 
 def _is_valid(record: dict[str, Any]) -> bool:

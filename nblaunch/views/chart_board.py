@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nblaunch.client.job import Job
+from nblaunch.client.job import Job, Join
 from nblaunch.metrics.curves import MAX_POINTS
 from nblaunch.metrics.names import find_name
 from nblaunch.store.records import Mark
@@ -20,7 +20,7 @@ from nblaunch.views.snapshot import JobSnapshot
 from nblaunch.views.view import Query, SlotDrawer, Slots
 
 if TYPE_CHECKING:  # it loads NumPy, which a view needs only once a control is used
-    from nblaunch.metrics.exact import ExactMetrics
+    from nblaunch.metrics.exact_history import ExactHistory
 
 MORE_CHARTS = 12  # for each click
 MAX_CHARTS = 48
@@ -48,6 +48,7 @@ class ChartedJob(NamedTuple):
     label: str = ""  # empty in the view of one job
     colour: str = COLOURS[0]
     bold: bool = False
+    joins: Sequence[Join] = ()  # its snapshot's summary then begins with the earlier jobs' curves
 
 
 class ChartBoard:
@@ -58,7 +59,8 @@ class ChartBoard:
         self._limit, self._settings = first_charts, ChartSettings()
         self._jobs: Sequence[ChartedJob] = ()
         self._groups: dict[str, str] = {}  # of each metric, in the order of the charts
-        self._exact: dict[Job, ExactMetrics] = {}
+        self._exact: dict[Job, ExactHistory] = {}
+        self._writers: object = None  # the earlier jobs that those read
         self._drawn: object = None
         self.queries: dict[str, Query] = {"charts": self._change, "more_charts": self._show_more}
         self.reader = SlotDrawer(self._go_on_reading, 0.0, cpu_share=1.0)
@@ -78,6 +80,8 @@ class ChartBoard:
         if inputs == self._drawn:
             return {}
         self._drawn, self._groups = inputs, _grouped(self._names(), self._first_charts)
+        if (writers := [join.writer for job in jobs for join in job.joins]) != self._writers:
+            self._exact, self._writers = {}, writers
         self._exact = dict(self._readers(self._matching()[: self._limit]))
         self._read()
         return self._slots()
@@ -147,14 +151,14 @@ class ChartBoard:
         }
         return {"charts": chart_data(charts), "chart_menu": menu}
 
-    def _readers(self, shown: Sequence[str]) -> Iterator[tuple[Job, ExactMetrics]]:
-        for snapshot, *_ in self._jobs:
+    def _readers(self, shown: Sequence[str]) -> Iterator[tuple[Job, ExactHistory]]:
+        for snapshot, *_, joins in self._jobs:
             if names := [n for n in shown if self._needs_exact(snapshot, n, self._settings)]:
-                from nblaunch.views.exact_curves import TOKEN_COUNTS
+                from nblaunch.views.exact_curves import TOKEN_COUNTS, exact_history
 
                 names += TOKEN_COUNTS if self._settings.axis == "tokens" else ()
                 exact = self._exact.get(job := snapshot.job)
-                yield job, exact if exact and exact.has(names) else job.exact_metrics(names)
+                yield job, exact if exact and exact.has(names) else exact_history(job, joins, names)
 
     def _needs_exact(self, snapshot: JobSnapshot, name: str, settings: ChartSettings) -> bool:
         if not (series := snapshot.series(name)):
@@ -192,7 +196,7 @@ class ChartBoard:
     def _curves(self, name: str, settings: ChartSettings) -> tuple[list[ChartCurve], list[str]]:
         """The curves with all the points that are at hand, and notes on them."""
         curves, notes = [], []
-        for snapshot, label, colour, bold in self._jobs:
+        for snapshot, label, colour, bold, _ in self._jobs:
             own: list[ChartCurve] = []
             series, needs_exact = snapshot.series(name), self._needs_exact(snapshot, name, settings)
             if needs_exact and self.is_reading:

@@ -1,15 +1,16 @@
 """The collapsed sections under a job's view: its resources, its attempts and its plan."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
 from nblaunch.diagnosis.stacks import rank_ranges
+from nblaunch.metrics.sources import attempts_in_order
 from nblaunch.spec.options import PARALLEL_SIZES
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.secrets import Masker, mask_words
 from nblaunch.spec.sizes import format_size
-from nblaunch.store.events import Raised, RankEvents, RankProcess, Restored
+from nblaunch.store.events import Raised, RankEvents, RankProcess, Restored, SavedBeforeEnd
 from nblaunch.store.records import NodeReport
 from nblaunch.views import cards, units
 from nblaunch.views.columns import option_text
@@ -52,30 +53,39 @@ def _usage_row(node: NodeReport, ranks: Collection[int]) -> list[str]:
 
 def attempts(snapshot: JobSnapshot, ranks: RankEvents) -> Content:
     """Each start of the ranks, if there was more than one: a restart, or a script's next call."""
-    starts: dict[tuple[int, int], list[RankProcess]] = {}
-    for processes in ranks.processes.values():
-        for process in processes:
-            starts.setdefault((process.launch, process.attempt), []).append(process)
+    starts = attempts_in_order(ranks)
     if len(starts) < 2:
         return None
     rows = []
-    for launch, attempt in sorted(starts)[-MAX_ATTEMPTS:]:
+    shown = list(starts)[-MAX_ATTEMPTS:]
+    for (launch, attempt), following in zip(shown, [*shown[1:], None], strict=True):
         processes = starts[launch, attempt]
         restored = next(filter(None, (process.last(Restored) for process in processes)), None)
         errors = [(e.time, process.rank, e) for process in processes if (e := process.last(Raised))]
-        if errors:
+        if saved := _last_save(processes):
+            outcome = units.clip(snapshot.safe_text(saved), 200)
+        elif errors:
             _, rank, error = min(errors, key=lambda entry: entry[:2])
             outcome = f"Rank {rank}: {units.clip(snapshot.safe_text(error.message), 200)}"
-        elif (launch, attempt) == max(starts):
-            outcome = snapshot.state
+        elif not following:
+            outcome = "ended" if snapshot.state == "queued" else snapshot.state
         else:
-            outcome = "restarted" if (launch, attempt + 1) in starts else "ended"
+            outcome = "restarted" if following[0] <= launch else "ended"
         started = units.date(min(process.time for process in processes))
         resumed = f"{restored.step:,}" if restored else ""
         rows.append([str(launch + 1), str(attempt + 1), started, resumed, outcome])
     first = 0 if max(starts)[0] else 1
     header = ["Launch", "Attempt", "Started", "From step", "Outcome"][first:]
     return fold("Attempts", table(header, (row[first:] for row in rows), numbers=[3 - first]))
+
+
+def _last_save(processes: Sequence[RankProcess]) -> str:
+    """What came of the checkpoint at an announced end. It is complete once every rank says so."""
+    answers = [answer for process in processes if (answer := process.last(SavedBeforeEnd))]
+    if failed := next((answer for answer in answers if answer.error), None):
+        return f"end announced; saving step {failed.step:,} failed: {failed.error}"
+    is_complete = len(answers) == len(processes)
+    return f"end announced; saved step {answers[0].step:,}" if is_complete else ""
 
 
 def plan_details(plan: Plan, *more: tuple[str, str]) -> Html:

@@ -1,11 +1,14 @@
 """A chart's curves from all of a metric's points: by rank, and on an axis of time or tokens."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nblaunch.metrics.exact import ExactCurve, ExactMetrics
+from nblaunch.client.job import Job, Join
+from nblaunch.metrics.exact import ExactCurve
+from nblaunch.metrics.exact_history import ExactHistory
 from nblaunch.views.charts import COLOURS, ChartCurve, UnknownAxis
 from nblaunch.views.snapshot import JobSnapshot
 
@@ -24,8 +27,13 @@ class _Placed(NamedTuple):
     note: str = ""
 
 
+def exact_history(job: Job, joins: Sequence[Join], names: Sequence[str]) -> ExactHistory:
+    earlier = [(w.exact_metrics(names), steps, w.ended) for _, w, steps, _ in joins if w]
+    return ExactHistory(job.exact_metrics(names), earlier)
+
+
 def exact_curves(
-    snapshot: JobSnapshot, exact: ExactMetrics, name: str, axis: str, by_rank: bool
+    snapshot: JobSnapshot, exact: ExactHistory, name: str, axis: str, by_rank: bool
 ) -> tuple[list[ChartCurve], list[str]]:
     """The curves, and notes on them. It raises UnknownAxis."""
     ranks = exact.ranks(name) if by_rank else []
@@ -59,7 +67,7 @@ def _by_time(curve: ExactCurve) -> _Placed:
     return _Placed(curve if known.all() else curve.at(known), latest[known] + distinct)
 
 
-def _by_tokens(curve: ExactCurve, snapshot: JobSnapshot, exact: ExactMetrics) -> _Placed:
+def _by_tokens(curve: ExactCurve, snapshot: JobSnapshot, exact: ExactHistory) -> _Placed:
     for name in TOKEN_COUNTS:
         counts = exact.curve(name)
         if counts and len(counts.steps) > 1 and (np.diff(counts.values) > 0).all():
@@ -67,13 +75,18 @@ def _by_tokens(curve: ExactCurve, snapshot: JobSnapshot, exact: ExactMetrics) ->
             if len(within.steps):
                 positions = np.interp(within.steps, counts.steps, counts.values)
                 return _Placed(within, positions, f"tokens by the metric {name}")
-    batch = snapshot.observed.global_batch_size or snapshot.plan.global_batch_size
-    if not batch or not snapshot.plan.seq_len:
+    if not (per_step := _tokens_a_step(snapshot.job)):
         raise UnknownAxis("tokens need --seq-len and the batch size, or a count named tokens")
     done = snapshot.summary.step or 0
     if not done / 2 - 1 <= curve.steps[-1] <= 2 * done + 1:
         raise UnknownAxis("its steps do not seem to be the optimizer's")
-    per_step = batch * snapshot.plan.seq_len
+    if any(_tokens_a_step(join.writer) != per_step for join in snapshot.joins if join.writer):
+        raise UnknownAxis("an earlier job had another number of tokens a step")
     from_zero = snapshot.summary.series[0].steps[0] == 0
     steps_done = (curve.steps + from_zero).astype(np.float64)
     return _Placed(curve, steps_done * per_step, f"{per_step:,} tokens a step")
+
+
+def _tokens_a_step(job: Job) -> int:
+    plan = job.plan
+    return (job.observed.global_batch_size or plan.global_batch_size or 0) * (plan.seq_len or 0)

@@ -1,5 +1,6 @@
 """The live view of one job."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from nblaunch.system.waiting import wait_until
 from nblaunch.views import cards, details, speed, units
 from nblaunch.views.chart_board import ChartBoard, ChartedJob
 from nblaunch.views.charts import chart_images
+from nblaunch.views.earlier_curves import EarlierCurves
 from nblaunch.views.log_pane import LogPane
 from nblaunch.views.logs import picker
 from nblaunch.views.markup import Content, Html, button, fold, join, message, notice, tag
@@ -101,13 +103,16 @@ class Monitor(View):
         self._pane, self._outputs = LogPane(job), OutputPane(job)
         self._processes: list[RankProcess] = []
         self._earlier = list(job.earlier)
+        self._earlier_curves = EarlierCurves()
         self._details = Html()
         self._picked: object = None  # what the picker was drawn from
 
     def _draw_progress(self) -> Slots:
         """Draws the head and the charts together, so that both show the same last values."""
         self._snapshot = JobSnapshot(self.job)
-        return self._draw_head() | self._board.draw([ChartedJob(self._snapshot)])
+        head, charted = self._draw_head(), copy.copy(self._snapshot)
+        charted.summary = self._earlier_curves.before(charted.summary, charted.joins)
+        return head | self._board.draw([ChartedJob(charted, joins=charted.joins)])
 
     def _draw_head(self) -> Slots:
         snapshot = self._snapshot

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
-from nblaunch.client.job import Job
+from nblaunch.client.job import Job, Join
 from nblaunch.diagnosis.observed import Observed, TrainingReports
 from nblaunch.diagnosis.speed import Throughput, throughput
 from nblaunch.spec.plan import Plan
@@ -15,6 +15,7 @@ from nblaunch.store.disk import disk_warnings
 from nblaunch.store.records import ENDED, Series
 from nblaunch.store.timing import PeakMemory, highest_memory
 from nblaunch.views import units
+from nblaunch.views.earlier_curves import describe_joins
 
 MAX_NAME_LENGTH = 80
 MIN_PAUSE = 10.0  # seconds with no step, and at least 5 steps' time, after which speed is unknown
@@ -31,6 +32,10 @@ class JobSnapshot:
         self.state = self.status.state
         self.alive = self.state not in ENDED
         self.total_steps = self.summary.total or self.plan.steps
+
+    @cached_property
+    def joins(self) -> list[Join]:
+        return self.job.joins()
 
     @cached_property
     def training(self) -> TrainingReports:
@@ -85,7 +90,7 @@ class JobSnapshot:
             if value := self.last_value(metric):
                 yield metric, value
         pause = self._pause()
-        is_stepping = not (pause or (status.hang and self.alive))
+        is_stepping = not (pause or (status.hang and self.alive) or self.state == "queued")
         rate = summary.rate if is_stepping else None
         if pause and clock:
             yield "last step", f"{units.duration(pause)} ago"
@@ -148,6 +153,8 @@ class JobSnapshot:
         yield from (("warning", self.safe_text(text)) for text in disk_warnings(self.job.run))
         yield from (("warning", self.safe_text(problem.message)) for problem in self.plan.problems)
         yield from (("info", self.safe_text(note)) for note in status.notes)
+        if self.joins:
+            yield "info", describe_joins(self.joins)
 
 
 def rounded(speed: float) -> str:

@@ -254,6 +254,7 @@ def test_a_released_checkpoint_resumes_to_the_weights_of_an_uninterrupted_run(re
     torch.testing.assert_close(job.result()[0], weights, rtol=0, atol=0)
     assert job.result()[1] == losses and len(losses) == 8
     assert list(job.metrics().index) == [4, 5, 6, 7]
+    assert list(job.metrics(history=True).index) == list(range(8))
 
 
 def test_a_released_result_that_was_wrapped_for_bf16_still_computes(released):
