@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nblaunch.client.code_diff import code_diff
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nblaunch.metrics.exact import ExactCurve, ExactMetrics
 
 _NO_PART_OF_THE_RUN = ("name", "wait", "output_dir")
+_KEPT_CURVES = 50  # of so many ended jobs. Of the others, only the result is kept
 _READING = threading.Lock()  # a view ranks the jobs too, in a thread of its own
 
 
@@ -31,6 +32,13 @@ class _Default(str):
 
 
 _LOSS, _MIN = _Default("loss"), _Default("min")
+
+
+class JobResult(NamedTuple):
+    state: str  # as it is shown
+    step: int | None = None  # of the metric's last value, if there is one
+    value: float = math.nan
+    missed: frozenset[str] = frozenset()  # the options that it has not taken
 
 
 class Ranking(NamedTuple):
@@ -48,48 +56,74 @@ class Comparison(Viewable):
             raise OptionError(f"mode is 'min' or 'max', not {mode!r}.")
         self.jobs, self.metric, self.mode = list(jobs), metric, mode
         self._exact: dict[Job, ExactMetrics] = {}
+        self._results: dict[tuple[Job, str], JobResult] = {}  # the final ones, by job and metric
+        self._settings: dict[Job, dict[str, Any]] = {}  # those that cannot change
 
     @property
     def best(self) -> Job | None:
-        """The job with the best last value of the metric so far. A failed one is never best.
+        """The job with the best last value of the metric so far. It is never failed or pruned.
 
         Until one has succeeded, they are compared at the last step that all have reached.
         It is None if the jobs were to differ in an option that has had no effect.
         """
         return self.ranking().best
 
-    def ranking(self) -> Ranking:
-        if names := " and ".join(self.without_effect()):
+    def ranking(self, among: Sequence[Job] | None = None) -> Ranking:
+        """`among` may leave out the jobs that are known not to have started."""
+        results = {job: self.result(job) for job in (self.jobs if among is None else among)}
+        if names := " and ".join(self._without_effect(results)):
             note = f"No job is best, since {names} had no effect. A job's own view says why."
             return Ranking(None, {}, note=note)
-        found = {job: series for job in self.jobs if (series := self._series(job))}
-        if not found:
-            return Ranking(None, {}, note=self._unknown_metric())
-        found = {j: s for j, s in found.items() if j.state != "failed" and math.isfinite(s.last)}
-        ends = {job: series.steps[-1] for job, series in found.items()}
-        finished = [end for job, end in ends.items() if job.state == "succeeded"]
-        scores, step, note = {job: series.last for job, series in found.items()}, None, ""
+        if all(result.step is None for result in results.values()):
+            return Ranking(None, {}, note=self._unknown_metric(list(results)))
+        found = {job: r for job, r in results.items() if r.state not in ("failed", "pruned")}
+        scores = {job: r.value for job, r in found.items() if math.isfinite(r.value)}
+        ends = {job: found[job].step or 0 for job in scores}
+        finished = [end for job, end in ends.items() if found[job].state == "succeeded"]
+        step, note, shortest = None, "", min(finished, default=0)
         if not finished and len(set(ends.values())) > 1:
             step = min(ends.values())
-            scores = {job: self._value_at(job, series, step) for job, series in found.items()}
+            scores = {job: self._value_at(job, step) for job in scores}
             note = f"The jobs are compared at step {step:,}, the last that all have reached."
-        elif short := sum(end < min(finished, default=end) for end in ends.values()):
+        elif finished and (short := sum(end < shortest for end in ends.values())):
             note = f"The last values are not of the same step: {count(short, 'job')} ran for "
             note += "fewer steps than those that have finished."
         pick = min if self.mode == "min" else max
         ranked = (job for job, score in scores.items() if math.isfinite(score))
         return Ranking(pick(ranked, key=scores.__getitem__, default=None), scores, step, note)
 
+    def result(self, job: Job) -> JobResult:
+        """It is read only once for a job that has ended."""
+        if known := self._results.get((job, self.metric)):
+            return known
+        if (status := job.status()).state == "queued" and not status.started:
+            return JobResult("queued")
+        is_final, state, series = job.settled, job.shown_state, self._series(job)
+        missed = frozenset(n.option.removeprefix("params.") for n in job.notices if n.option)
+        step, value = (series.steps[-1], series.last) if series else (None, math.nan)
+        result = JobResult(state, step, value, missed)
+        if is_final and state != "lost":
+            self._results[job, self.metric] = result
+            if len(self._results) > _KEPT_CURVES:
+                job.forget_summary()
+                self._exact.pop(job, None)
+        return result
+
+    def has_result(self, job: Job) -> bool:
+        return (job, self.metric) in self._results
+
     def without_effect(self) -> list[str]:
         """The options that differ between the jobs, but that some job has not taken."""
-        missed = {notice.option for job in self.jobs for notice in job.notices if notice.option}
-        names = sorted(option.removeprefix("params.") for option in missed)
+        return self._without_effect({job: self.result(job) for job in self.jobs})
+
+    def _without_effect(self, results: Mapping[Job, JobResult]) -> list[str]:
+        names = sorted({name for result in results.values() for name in result.missed})
         differences = self.differences() if names else {}
         return [name for name in names if name in differences]
 
     def differences(self) -> dict[str, list[Any]]:
         """Each option that is not the same in all jobs, with its value in each."""
-        settings = [_settings(job) for job in self.jobs]
+        settings = [self._settings_of(job) for job in self.jobs]
         names = dict.fromkeys(name for setting in settings for name in setting)
         rows = {name: [setting.get(name) for setting in settings] for name in names}
         return {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
@@ -97,6 +131,13 @@ class Comparison(Viewable):
     def code_differences(self) -> str:
         """A unified diff from the first job to the others: code, arguments, files and packages."""
         return code_diff(self.jobs)
+
+    def _settings_of(self, job: Job) -> dict[str, Any]:
+        if job.manifest.plan.provisional and not self.has_result(job):
+            return _settings(job)  # a script's launcher call may still change its plan
+        if job not in self._settings:
+            self._settings[job] = _settings(job)
+        return self._settings[job]
 
     def _series(self, job: Job) -> Series | None:
         """The summary's, unless that lacks the metric or the last of the job's output."""
@@ -110,8 +151,10 @@ class Comparison(Viewable):
         step, last = int(curve.steps[-1]), float(curve.values[-1])
         return Series(name=self.metric, steps=[step], values=[last], last=last)
 
-    def _value_at(self, job: Job, series: Series, step: int) -> float:
+    def _value_at(self, job: Job, step: int) -> float:
         """The latest value up to this step."""
+        if not (series := self._series(job)):
+            return math.nan
         points = self._exact_curve(job) if series.thinned and step not in series.steps else series
         index = bisect.bisect_right(points.steps, step) if points else 0
         return float(points.values[index - 1]) if points and index else math.nan
@@ -125,8 +168,8 @@ class Comparison(Viewable):
             name = find_name(self.metric, exact.names)
             return exact.curve(name) if name else None
 
-    def _unknown_metric(self) -> str:
-        summaries = [job.summary() for job in self.jobs]
+    def _unknown_metric(self, jobs: Sequence[Job]) -> str:
+        summaries = [job.summary() for job in jobs[:_KEPT_CURVES]]
         names = dict.fromkeys(series.name for summary in summaries for series in summary.series)
         names |= dict.fromkeys(name for summary in summaries for name in summary.other_names)
         if not names:

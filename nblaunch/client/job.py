@@ -61,6 +61,7 @@ class Job(StoredJob, viewer.Viewable):
     """A launched job. Any number of handles, in any process, may follow the same one."""
 
     _summary: tuple[object, Summary] = None, Summary()
+    _is_settled = False
     _resume: tuple[object, Resume[Job] | None] = None, None
 
     def wait(self, timeout: float | None = None) -> Job:
@@ -216,7 +217,10 @@ class Job(StoredJob, viewer.Viewable):
     @property
     def settled(self) -> bool:
         """Whether the job has ended and its summary is final."""
-        return self.ended and self.summary().complete
+        if not self._is_settled and self.ended and self.summary().complete:
+            self._is_settled = self._final is not None  # a lost job may be adopted
+            return True
+        return self._is_settled
 
     def notices_in(self, training: TrainingReports) -> list[Notice]:
         has_trained = self.state == "succeeded" or bool(self._written_summary().series)
@@ -263,6 +267,10 @@ class Job(StoredJob, viewer.Viewable):
         lineage, created = self.manifest.lineage, self.manifest.created
         same = (job for job in Job.living() if lineage and job.manifest.lineage == lineage)
         return [job for job in same if job.manifest.created < created]
+
+    def forget_summary(self) -> None:
+        """For a job among a thousand, whose curves would take much memory."""
+        self._summary = None, Summary()
 
     def summary(self) -> Summary:
         supervised = is_supervised(self.run, self.manifest.host)

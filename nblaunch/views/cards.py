@@ -22,7 +22,8 @@ MAX_STACKS = 8
 
 
 def badge(state: str, live: bool = True) -> Html:
-    return tag(f"span.state.{state}", state if live or state in ENDED else f"was {state}")
+    is_final = state in (*ENDED, "pruned")
+    return tag(f"span.state.{state}", state if live or is_final else f"was {state}")
 
 
 # The spaces between elements are for an untrusted notebook, which drops our styles.
@@ -39,7 +40,7 @@ def head(snapshot: JobSnapshot, buttons: Content = None, live: bool = True) -> H
     as_of = not live and snapshot.alive and f" · as of {units.full_date(time.time())}"
     name = tag("b.name", snapshot.name, title=snapshot.job.id)
     subtitle = snapshot.subtitle(), _tracker_links(snapshot), as_of
-    title = title_row(badge(snapshot.state, live), name, subtitle, buttons)
+    title = title_row(badge(snapshot.shown_state, live), name, subtitle, buttons)
     figures = [figure(label, value) for label, value in snapshot.figures(clock=live)]
     observed = snapshot.observed.describe()
     return join(
@@ -60,11 +61,13 @@ def _tracker_links(snapshot: JobSnapshot) -> Iterator[Content]:
 def _progress_bar(snapshot: JobSnapshot) -> Html:
     step, total, state = snapshot.summary.step, snapshot.total_steps, snapshot.state
     if state == "succeeded":
-        percent = 100.0
-    elif total and step is not None and step <= total:
-        percent = round(100 * step / total, 1)
-    else:
-        return tag(f"div.bar.{state}", tag("div"))
+        return progress_bar(state, 100.0)
+    if total and step is not None and step <= total:
+        return progress_bar(state, round(100 * step / total, 1))
+    return tag(f"div.bar.{state}", tag("div"))
+
+
+def progress_bar(state: str, percent: float) -> Html:
     filled = tag("div", style=f"width: {percent}%")
     return tag(
         f"div.bar.{state}", filled, role="progressbar", aria_label="Progress", aria_valuenow=percent

@@ -22,7 +22,7 @@ COLOURS = (
     *("#2196f3", "#f57c00", "#43a047", "#e53950", "#9c6ade"),
     *("#00acc1", "#c0a000", "#e060b0", "#a1786a", "#78909c"),
 )
-_GREY = "#888"
+GREY = "#888"
 _ARRAYS = ("steps", "values", "smoothed", "positions")
 _LEFT, _TOP, _RIGHT, _BOTTOM = 52, 8, 16, 22
 
@@ -110,13 +110,15 @@ def chart_images(charts: Sequence[Chart]) -> Html:
     figures = []
     for index, chart in enumerate(charts):
         width, height = (292, 120) if index else (900, 210)
-        data = base64.b64encode(svg(chart, width, height).encode()).decode()
-        caption = tag(
-            "div.caption", tag("b", _breakable(chart.title)), " ", tag("span", chart.latest)
-        )
-        image = tag("img", src=f"data:image/svg+xml;base64,{data}", alt=f"Chart of {chart.title}")
-        figures.append(tag("div.chart", caption, image))
+        image = svg(chart, width, height)
+        figures.append(chart_figure(chart.title, chart.latest, image, f"Chart of {chart.title}"))
     return tag("div.charts", figures) if figures else Html()
+
+
+def chart_figure(title: str, beside: str, image: str, alt: str) -> Html:
+    data = base64.b64encode(image.encode()).decode()
+    caption = tag("div.caption", tag("b", _breakable(title)), " ", tag("span", beside))
+    return tag("div.chart", caption, tag("img", src=f"data:image/svg+xml;base64,{data}", alt=alt))
 
 
 def _breakable(name: str) -> Html:
@@ -124,7 +126,7 @@ def _breakable(name: str) -> Html:
 
 
 @dataclass(frozen=True)
-class _ChartAxis:
+class ChartAxis:
     """Maps the values from `low` to `high` onto the pixels from `start` to `end`."""
 
     low: float
@@ -133,7 +135,7 @@ class _ChartAxis:
     end: float
 
     @classmethod
-    def covering(cls, values: Sequence[float], start: float, end: float) -> _ChartAxis:
+    def covering(cls, values: Sequence[float], start: float, end: float) -> ChartAxis:
         low, high = min(values, default=0), max(values, default=1)
         pad = 0 if high - low > abs(high) * 1e-9 + 1e-300 else abs(high) / 10 + 1e-300 * bool(high)
         return cls(low - pad, high + pad, start, end) if high or low else cls(0, 1, start, end)
@@ -155,8 +157,8 @@ def svg(chart: Chart, width: int, height: int) -> str:
     lines = [(curve, _segments(curve.downsampled(width))) for curve in chart.curves]
     points = [point for _, segments in lines for segment in segments for point in segment]
     steps = [step for curve in chart.curves for step in curve.steps]
-    x = _ChartAxis.covering(steps, _LEFT, width - _RIGHT)
-    y = _ChartAxis.covering([value for _, value in points], height - _BOTTOM, _TOP)
+    x = ChartAxis.covering(steps, _LEFT, width - _RIGHT)
+    y = ChartAxis.covering([value for _, value in points], height - _BOTTOM, _TOP)
     parts = [*_grid(x, y), *_marks(chart.marks, x, y)]
     for curve, segments in lines:
         path = "".join(
@@ -165,6 +167,10 @@ def svg(chart: Chart, width: int, height: int) -> str:
         )
         thickness = 5 if len(curve.steps) == 1 else 2.5 if curve.bold else 1.5
         parts.append(tag("path", d=path, fill="none", stroke=curve.colour, stroke_width=thickness))
+    return svg_image(parts, width, height)
+
+
+def svg_image(parts: Sequence[Html], width: int, height: int) -> str:
     return tag(
         "svg",
         parts,
@@ -172,7 +178,7 @@ def svg(chart: Chart, width: int, height: int) -> str:
         width=width,
         height=height,
         viewBox=f"0 0 {width} {height}",
-        fill=_GREY,
+        fill=GREY,
         font_family="system-ui, sans-serif",
         font_size=11,
         stroke_linecap="round",
@@ -187,19 +193,19 @@ def _segments(curve: ChartCurve) -> list[list[tuple[int, float]]]:
     return [list(run) for drawable, run in runs if drawable]
 
 
-def _grid(x: _ChartAxis, y: _ChartAxis) -> Iterator[Html]:
+def _grid(x: ChartAxis, y: ChartAxis) -> Iterator[Html]:
     for value in y.ticks(30):
         at = y.pixel(value)
-        yield tag("path", d=f"M{x.start},{at}H{x.end}", stroke=_GREY, opacity=0.2)
+        yield tag("path", d=f"M{x.start},{at}H{x.end}", stroke=GREY, opacity=0.2)
         yield tag("text", units.number(value), x=x.start - 6, y=at + 4, text_anchor="end")
     for step in x.ticks(60, min_step=1):
         yield tag("text", f"{step:,.0f}", x=x.pixel(step), y=y.start + 16, text_anchor="middle")
 
 
-def _marks(marks: Sequence[Mark], x: _ChartAxis, y: _ChartAxis) -> Iterator[Html]:
+def _marks(marks: Sequence[Mark], x: ChartAxis, y: ChartAxis) -> Iterator[Html]:
     for mark in marks:
         if x.low <= mark.step <= x.high:
             at = x.pixel(mark.step)
-            yield tag("path", d=f"M{at},{y.start}V{y.end}", stroke=_GREY, stroke_dasharray="3 4")
+            yield tag("path", d=f"M{at},{y.start}V{y.end}", stroke=GREY, stroke_dasharray="3 4")
             label = units.printable(mark.label)  # XML has no control characters
             yield tag("text", label, x=at + 4, y=y.end + 9)

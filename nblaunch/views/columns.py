@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nblaunch.client.comparison import Comparison, Ranking
+from nblaunch.metrics.names import find_name
 from nblaunch.spec.options import OPTIONS
+from nblaunch.spec.problems import count
 from nblaunch.spec.values import write_literal
 from nblaunch.views import units
 from nblaunch.views.snapshot import JobSnapshot
+from nblaunch.views.sweep_points import SweepPoints
 
 NO_JOBS = "No job was launched from this folder. nblaunch.jobs(all=True) lists every folder's."
 
@@ -32,6 +35,13 @@ def job_columns(clock: bool) -> list[JobColumn]:
     return [_AGE if clock else _LAUNCHED, _RANKS, _STEP, _metric_column("loss")]
 
 
+def sweep_cells(points: SweepPoints, clock: bool) -> list[str]:
+    """What a sweep has in `job_columns`."""
+    created, (ended, total) = points.sweep.manifest.created, points.progress()
+    when = units.age(time.time() - created) if clock else units.date(created)
+    return [when, "", f"{ended:,} / {count(total, 'point')}", ""]
+
+
 def option_columns(comparison: Comparison, snapshots: Sequence[JobSnapshot]) -> list[JobColumn]:
     """The options and arguments that differ."""
 
@@ -50,7 +60,8 @@ def result_columns(comparison: Comparison, ranking: Ranking) -> list[JobColumn]:
     def score(snapshot: JobSnapshot) -> str:
         if snapshot.job in ranking.scores:
             return units.number(ranking.scores[snapshot.job])
-        return snapshot.last_value(metric) if step is None else ""
+        name = find_name(metric, [series.name for series in snapshot.summary.series])
+        return snapshot.last_value(name) if name and step is None else ""
 
     metric, step = comparison.metric, ranking.step
     title = f"Last {metric}" if step is None else f"{metric} at step {step:,}"

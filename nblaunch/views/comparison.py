@@ -1,4 +1,4 @@
-"""The live view of a comparison or a sweep: overlaid curves, and what differs."""
+"""The live view of a comparison: overlaid curves, and what differs."""
 
 import time
 from collections import Counter
@@ -12,9 +12,9 @@ from nblaunch.views.cards import title_row
 from nblaunch.views.chart_board import ChartBoard, ChartedJob
 from nblaunch.views.charts import COLOURS, chart_images
 from nblaunch.views.columns import option_columns, result_columns
+from nblaunch.views.job_rows import JobRowsView
 from nblaunch.views.markup import Content, Html, button, fold, join, message, tag
 from nblaunch.views.snapshot import JobSnapshot
-from nblaunch.views.table import JobRowsView
 from nblaunch.views.text import comparison_text
 from nblaunch.views.view import Action, SlotDrawer, Slots
 
@@ -72,7 +72,7 @@ class ComparisonView(JobRowsView):
         return count(len(self._snapshots), "job")
 
     def _head(self, live: bool) -> Html:
-        states = Counter(snapshot.state for snapshot in self._snapshots)
+        states = Counter(snapshot.shown_state for snapshot in self._snapshots)
         counts = " · ".join(f"{number} {state}" for state, number in states.items())
         alive = any(snapshot.alive for snapshot in self._snapshots)
         as_of = alive and not live and f" · as of {units.full_date(time.time())}"

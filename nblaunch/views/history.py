@@ -31,7 +31,7 @@ class RunHistory(ComparisonView):
         return super()._rank() if len(with_loss) > 1 else Ranking(None, {})
 
     def _state(self, snapshot: JobSnapshot, live: bool) -> Html:
-        state = badge(snapshot.state, live)
+        state = badge(snapshot.shown_state, live)
         if not (failure := snapshot.status.failure):
             return state
         return join(

@@ -30,6 +30,7 @@ class JobSnapshot:
         self.job, self.status, self.summary, self.plan = job, job.status(), job.summary(), job.plan
         self.name = self.safe_name(job.name)
         self.state = self.status.state
+        self.shown_state = job.shown_state if self.state == "stopped" else self.state
         self.alive = self.state not in ENDED
         self.total_steps = self.summary.total or self.plan.steps
 

@@ -1,23 +1,26 @@
 """The live table of jobs."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-
-from ipywidgets import VBox
+from collections.abc import Iterable, Iterator, Sequence
 
 from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
+from nblaunch.client.sweeps import Sweep
 from nblaunch.spec.problems import count
+from nblaunch.spec.secrets import Masker
 from nblaunch.spec.sizes import format_size
 from nblaunch.store import disk
 from nblaunch.store.folder import RunFolder
-from nblaunch.views.cards import badge, stop_button
-from nblaunch.views.columns import NO_JOBS, JobColumn, job_columns
-from nblaunch.views.markup import Content, Html, button, join, message, table, tag
-from nblaunch.views.monitor import Monitor
-from nblaunch.views.snapshot import JobSnapshot
+from nblaunch.views import units
+from nblaunch.views.cards import badge
+from nblaunch.views.columns import NO_JOBS, JobColumn, job_columns, sweep_cells
+from nblaunch.views.job_rows import JobRowsView
+from nblaunch.views.markup import Content, Html, button, join, message, tag
+from nblaunch.views.snapshot import MAX_NAME_LENGTH, JobSnapshot
+from nblaunch.views.sweep import SweepView
+from nblaunch.views.sweep_points import SweepPoints
 from nblaunch.views.text import jobs_text
-from nblaunch.views.view import Action, Query, SlotDrawer, Slots, View
+from nblaunch.views.view import SlotDrawer, Slots, View
 
 PAGE_SIZE = 20
 _MEASURE_EVERY = 10.0  # seconds
@@ -25,104 +28,90 @@ _SHOWN_SHARED = 2**20  # nearly every job shares a few kilobytes
 _SHARED = "Other jobs have this data too. It is stored once, and freed with the last of them."
 
 
-class JobRowsView(View):
-    """A view with a row for each job, and room below for the one that the user opens."""
-
-    def __init__(
-        self,
-        drawers: Sequence[SlotDrawer],
-        actions: Mapping[str, Action],
-        queries: Mapping[str, Query],
-    ) -> None:
-        self._snapshots: list[JobSnapshot] = []
-        self._opened: Monitor | None = None
-        actions = {"stop": self._stop, "open": self._toggle_open, **actions}
-        super().__init__(drawers, actions, queries)
-        self.root = VBox([self.widget])
-
-    def close(self) -> None:
-        if self._opened:
-            self._opened.close()
-        super().close()
-        self.root.close()
-
-    def _table(self, columns: Sequence[JobColumn], live: bool) -> Html:
-        """A row for each job: its name, its state, `columns`, and its buttons if `live`."""
-        name = JobColumn("Job", self._name)
-        state = JobColumn("State", lambda s: self._state(s, live))
-        buttons = JobColumn("", lambda s: self._buttons(s) if live else "", True)
-        columns = [name, state, *columns, buttons]
-        rows = ([column.cell(snapshot) for column in columns] for snapshot in self._snapshots)
-        numbers = [index for index, column in enumerate(columns) if column.numeric]
-        return tag("div.jobs", table([column.title for column in columns], rows, numbers))
-
-    def _name(self, snapshot: JobSnapshot) -> Html:
-        suffix = self._suffix(snapshot)
-        return tag(
-            "span", snapshot.name, suffix and tag("span.muted", " ", suffix), title=snapshot.job.id
-        )
-
-    def _state(self, snapshot: JobSnapshot, live: bool) -> Html:
-        return badge(snapshot.state, live)
-
-    def _suffix(self, snapshot: JobSnapshot) -> str:
-        """The end of the job's id, if another job has the same name."""
-        shared = sum(other.job.name == snapshot.job.name for other in self._snapshots) > 1
-        return snapshot.job.id[-6:] if shared else ""
-
-    def _buttons(self, snapshot: JobSnapshot) -> Html:
-        job_id = snapshot.job.id
-        label = "Close" if self._opened and self._opened.first_job.id == job_id else "Open"
-        return join(snapshot.alive and stop_button(snapshot), " ", button(label, "open", job_id))
-
-    def _job(self, job_id: str) -> Job:
-        return next(snapshot.job for snapshot in self._snapshots if snapshot.job.id == job_id)
-
-    def _stop(self, job_id: str) -> None:
-        self._job(job_id).request_stop()
-
-    def _toggle_open(self, job_id: str) -> None:
-        old = self._opened
-        self._opened = None if old and old.first_job.id == job_id else Monitor(self._job(job_id))
-        if self._opened:
-            self._opened.widget.reveals = True
-        self.root.children = [view.widget for view in (self, self._opened) if view]
-        if old:
-            old.close()
-
-
 class JobTable(JobRowsView):
     """The view of `nblaunch.jobs()`. It is never final, since a new job may start at any time."""
 
     def __init__(self, jobs: JobList) -> None:
         self._jobs = jobs
-        self._limit = PAGE_SIZE
+        self._limit, self._older = PAGE_SIZE, 0
+        self._top: list[JobSnapshot | SweepPoints] = []  # the rows, but for those of points
+        self._sweeps: dict[str, SweepPoints] = {}  # those among them, by id
+        self._unfolded: set[str] = set()
         self._usages: dict[RunFolder, disk.DiskUsage] = {}
         self._measured: object = None  # the jobs, their states and the time that those are for
         drawer = SlotDrawer(self._draw_rows, 1.0, cpu_share=0.01)
-        super().__init__([drawer], {}, {"more": self._show_more})
+        super().__init__([drawer], {}, {"more": self._show_more, "unfold": self._toggle_fold})
 
     def source_code(self) -> str:
         return "nblaunch.jobs()" if self._jobs.folder else "nblaunch.jobs(all=True)"
 
     def static_omissions(self) -> Iterator[str]:
-        if (older := len(self._jobs) - self._limit) > 0:
-            yield count(older, "older job")
+        if self._older > 0:
+            yield count(self._older, "older job")
+        if self._sweeps.keys() - self._unfolded:
+            yield "the points of sweeps"
         yield "any job that was launched since"
 
     def static_content(self) -> tuple[Content, str]:
-        return self._rows(live=False), jobs_text(self._snapshots, clock=False)
+        return self._rows(live=False), jobs_text(self._top, clock=False)
 
     def _draw_rows(self) -> Slots:
         self._jobs = self._jobs.refreshed()
-        self._snapshots = [JobSnapshot(job) for job in self._jobs[: self._limit]]
-        older = len(self._jobs) - self._limit
+        rows = self._jobs.top_level()
+        self._top = [self._read(row) for row in rows[: self._limit]]
+        self._sweeps = {row.sweep.id: row for row in self._top if isinstance(row, SweepPoints)}
+        self._snapshots = [row for row in self._top if isinstance(row, JobSnapshot)]
+        for sweep_id in self._unfolded & self._sweeps.keys():
+            self._snapshots += map(JobSnapshot, _shown_points(self._sweeps[sweep_id]))
+        older = self._older = len(rows) - self._limit
         more = older > 0 and tag("div.row", button(f"Older jobs ({older:,})", "more"))
         damaged = (message("warning", text) for text in self._jobs.unreadable[:PAGE_SIZE])
         return {"head": self._rows(live=True), "controls": join(more), "details": join(damaged)}
 
+    def _read(self, row: Job | Sweep) -> JobSnapshot | SweepPoints:
+        if isinstance(row, Job):
+            return JobSnapshot(row)
+        points = self._sweeps.get(row.id) or SweepPoints(row)
+        points.refresh()
+        return points
+
+    def _cells(self, columns: Sequence[JobColumn], live: bool) -> Iterator[Iterable[Content]]:
+        for row in self._top:
+            if isinstance(row, JobSnapshot):
+                yield [column.cell(row) for column in columns]
+                continue
+            yield self._sweep_cells(row, live)
+            shown = [s for s in self._snapshots if s.job.manifest.sweep == row.sweep.id]
+            for snapshot in shown:
+                name, *others = (column.cell(snapshot) for column in columns)
+                yield [tag("div.point", name), *others]
+            if shown and (left := len(row.points) - len(shown)):
+                text = tag("div.point.muted", f"{left:,} more, in the sweep's view")
+                yield [text, *[""] * (len(columns) - 1)]
+
+    def _sweep_cells(self, points: SweepPoints, live: bool) -> list[Content]:
+        sweep, name = points.sweep, units.clip(Masker()(points.sweep.name), MAX_NAME_LENGTH)
+        is_open = str(sweep.id in self._unfolded).lower()
+        toggle = button(name, "unfold", sweep.id, "toggle", aria_expanded=is_open, title=sweep.id)
+        state = tag("span", badge(points.status().state, live), title=points.describe())
+        stop = points.is_alive and button("Stop all", "stop", sweep.id)
+        first = join(toggle if live else name, tag("span.muted", " sweep"))
+        buttons = live and join(stop, " ", self._opener(sweep.id))
+        return [first, state, *sweep_cells(points, live), "", buttons]
+
+    def _toggle_fold(self, sweep_id: str) -> None:
+        self._unfolded ^= {sweep_id}
+
+    def _stop(self, job_id: str) -> None:
+        points = self._sweeps.get(job_id)
+        (points.sweep if points else self._job(job_id)).request_stop()
+
+    def _view_of(self, row_id: str) -> View:
+        points = self._sweeps.get(row_id)
+        return SweepView(points.sweep) if points else super()._view_of(row_id)
+
     def _rows(self, live: bool) -> Html:
-        if not self._snapshots:
+        if not self._top:
             return tag("p.muted", NO_JOBS)
         self._measure()
         return self._table([*job_columns(live), JobColumn("Size", self._size, True)], live)
@@ -140,3 +129,9 @@ class JobTable(JobRowsView):
 
     def _show_more(self, _: None) -> None:
         self._limit += PAGE_SIZE
+
+
+def _shown_points(points: SweepPoints) -> list[Job]:
+    """One page of them, in the sweep's order. Those that run are always among them."""
+    first = sorted(points.points, key=lambda p: p.ended is not None or p.is_waiting)[:PAGE_SIZE]
+    return [point.job for point in sorted(first, key=lambda point: point.number)]

@@ -6,16 +6,16 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from IPython import get_ipython
 
-from nblaunch.client.job import Job
 from nblaunch.compat.colab import in_colab
 from nblaunch.compat.ipykernel import deferred_interrupts
 from nblaunch.compat.widgets import observe_visibility
 from nblaunch.errors import LaunchError
 from nblaunch.spec.secrets import Masker
+from nblaunch.store.records import Status
 from nblaunch.system.waiting import wait_until
 from nblaunch.views import units
 from nblaunch.views.live import GREETINGS, LiveWidget
@@ -42,6 +42,16 @@ class SlotDrawer:
     interval: float
     cpu_share: float = 0.005  # of one core; a function that costs more runs less often
     due: float = 0.0
+
+
+class Followed(Protocol):
+    """A job, or the points of a sweep."""
+
+    @property
+    def ended(self) -> bool: ...
+    @property
+    def settled(self) -> bool: ...
+    def status(self) -> Status: ...
 
 
 class View(ABC):
@@ -72,7 +82,7 @@ class View(ABC):
         observe_visibility(self.widget, self._on_visibility)
         TICKER.add(self)
 
-    def jobs(self) -> Sequence[Job]:
+    def jobs(self) -> Sequence[Followed]:
         """The jobs whose end makes the view final. A view that names none is never final."""
         return ()
 

@@ -12,6 +12,7 @@ from nblaunch.client.job import Job
 from nblaunch.client.listing import JobList
 from nblaunch.client.profiling import Profile
 from nblaunch.client.submission import Submission
+from nblaunch.client.sweeps import Sweep
 from nblaunch.compat.ipykernel import deferred_interrupts
 from nblaunch.spec.estimate import Estimate
 from nblaunch.spec.plan import Plan
@@ -31,10 +32,12 @@ class WidgetViewer(viewer.Viewer):
         if not kernel.current_kernel():
             print(describe(subject))
             return
-        from nblaunch.views import comparison, details, monitor, speed, static_output, table
+        from nblaunch.views import comparison, details, monitor, speed, static_output, sweep, table
 
         if isinstance(subject, Job):
             monitor.Monitor(subject).show()
+        elif isinstance(subject, Sweep):
+            sweep.SweepView(subject).show()
         elif isinstance(subject, Comparison):
             comparison.ComparisonView(subject).show()
         elif isinstance(subject, JobList):

@@ -16,6 +16,7 @@ from nblaunch.spec.spec import Spec, Target
 from nblaunch.store.folder import new_run
 from nblaunch.store.outputs import Output, append_output
 from nblaunch.store.records import ENDED, Manifest, Series, Status, Summary
+from nblaunch.store.sweep import SweepManifest, new_sweep
 from nblaunch.system import locks
 from nblaunch.system.files import append_line, size_of, write_record
 
@@ -40,7 +41,15 @@ class Generated:
     """A running job. It holds the run folder's lock until `end`, as a supervisor does."""
 
     def __init__(
-        self, name="train", *, nproc=2, nnodes=1, source="train()", options=None, **planned
+        self,
+        name="train",
+        *,
+        nproc=2,
+        nnodes=1,
+        source="train()",
+        options=None,
+        sweep="",
+        **planned,
     ):
         self.run = new_run()
         self.run.create()
@@ -67,6 +76,7 @@ class Generated:
             host=socket.gethostname(),
             spec=Spec(target=target, folder=folder, options=chosen),
             plan=plan,
+            sweep=sweep,
         )
         write_record(self.run.manifest_file, manifest)
         self._status, self._summary = Status(), Summary()
@@ -122,3 +132,39 @@ class Generated:
             self.status(state=state, ended=time.time(), **changes)
             self._lock.close()
         return self
+
+
+class GeneratedSweep:
+    """A running sweep, to which a test adds points."""
+
+    def __init__(self, generate, keys, planned, name="search", **more):
+        self._generate, self.folder, self.points = generate, new_sweep(), []
+        self.folder.create()
+        self.id = self.folder.path.name
+        self._lock = locks.acquire(self.folder.lock_file)
+        where = {"host": socket.gethostname(), "folder": os.getcwd(), "created": time.time()}
+        manifest = SweepManifest(id=self.id, name=name, planned=planned, keys=keys, **where, **more)
+        write_record(self.folder.manifest_file, manifest)
+        write_record(self.folder.status_file, Status(state="running"))
+
+    def add(self, state, losses=(), **values):
+        title = " ".join(f"{key}={value}" for key, value in values.items())
+        point = self._generate(f"train {title}", nproc=1, sweep=self.id)
+        if losses:
+            point.summary(series("loss", list(losses)))
+        if state == "queued":
+            point.run.events(0).unlink()
+            point.status(state="queued", started=None)
+        elif state == "pruned":
+            point.end("stopped", detail="Pruned: it fell behind.")
+        elif state != "running":
+            point.end(state)
+        append_line(self.folder.points_file, {"id": point.id, "values": values})
+        self.points.append(point)
+        return point
+
+    def end(self, state="succeeded"):
+        for point in self.points:
+            point.end("stopped")
+        write_record(self.folder.status_file, Status(state=state, ended=time.time()))
+        self._lock.close()
