@@ -160,8 +160,11 @@ class Saved(Event):
     step: int  # of a checkpoint that is now complete
 
 
+@dataclass(frozen=True)
 class CanSave(Event):
     """The rank will save a checkpoint if the job's end is announced."""
+
+    resumes: bool = True  # false for a loop that has not called `cfg.restore`
 
 
 @dataclass(frozen=True)
