@@ -1,5 +1,6 @@
 """The private parts of Python itself: in a rank's imports and exit, and in a warm start."""
 
+import atexit
 import contextlib
 import itertools
 import multiprocessing.process
@@ -20,6 +21,11 @@ def at_main_thread_exit(callback: Callable[[], None]) -> None:
     """Like `atexit.register`, but `callback` runs before Python waits for the other threads."""
     with contextlib.suppress(RuntimeError):  # Python is past that point
         private("threading", "_register_atexit", "Ending a rank that has failed")(callback)
+
+
+def run_exit_functions() -> None:
+    """Run what `atexit` holds, for a process that will not shut Python down."""
+    private(atexit, "_run_exitfuncs", "Ending a rank that has saved")()
 
 
 class _ImportHook:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -177,6 +178,12 @@ def loader_iterator() -> Any:
 def index_sampler(iterator: Any) -> Any:
     """The sampler of a DataLoader's iterator: of batches, unless the loader makes none."""
     return private(iterator, "_index_sampler", _HOOKS)
+
+
+def is_in_a_pass(iterator: Any) -> bool:
+    """Whether a DataLoader's iterator has given some of its batches, but not all."""
+    given = private(iterator, "_num_yielded", _HOOKS)
+    return bool(given) and given != operator.length_hint(index_sampler(iterator), -1)
 
 
 def is_state_initialization(frames: Iterable[FrameType]) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nblaunch.integrations.announced_end import AnnouncedEnd
 from nblaunch.integrations.context import RankContext
 from nblaunch.integrations.pending import PendingOptions
 from nblaunch.spec import variables
@@ -30,10 +32,13 @@ class HookState:
         context: RankContext,
         read_from_config: Callable[[], Set[str]],
         log: Log,
+        end: AnnouncedEnd,
         earlier: HookState | None = None,
     ) -> None:
         """`earlier` is the state of the cell before this one, in a group."""
-        self.context, self._log = context, log
+        self.context, self._log, self.end = context, log, end
+        self.before_step: Callable[[Any], None] = lambda optimizer: None  # to save a plain loop
+        self.trainings: Counter[str] = Counter()  # that frameworks have begun, by output folder
         self.options = PendingOptions(context, read_from_config)
         self._earlier = earlier.close() if earlier else None
         self.run = run_folder()

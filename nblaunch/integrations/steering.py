@@ -19,12 +19,12 @@ from nblaunch.integrations.context import RankContext, job_name
 from nblaunch.spec.codec import decode, to_json
 from nblaunch.store.events import Steerable, report, run_folder
 from nblaunch.store.folder import RunFolder
-from nblaunch.store.requests import SET, NewValues, ProfileRequest, RequestFile
+from nblaunch.store.requests import SET, EndRequest, NewValues, ProfileRequest, RequestFile
 
 _CHECK_INTERVAL = 0.5  # seconds
 _MAX_STRIDE = 128  # steps between checks; bounds the delay when quick steps turn slow
 
-R = TypeVar("R", NewValues, ProfileRequest)
+R = TypeVar("R", NewValues, ProfileRequest, EndRequest)
 
 _opened: Counter[str] = Counter()
 

@@ -17,6 +17,7 @@ from nblaunch.compat import torch as compat
 from nblaunch.compat.accelerate import is_moving_optimizer
 from nblaunch.compat.stdlib import callers
 from nblaunch.integrations import speed
+from nblaunch.integrations.announced_end import SAVING
 from nblaunch.integrations.batches import shuffles
 from nblaunch.integrations.patching import after, before, hook
 from nblaunch.integrations.peaks import rate_of
@@ -97,6 +98,7 @@ def _wrapper_frame() -> FrameType | None:
 def _before_step(optimizer: Any, *_: Any) -> None:
     if _begin(optimizer):
         _observe_before(optimizer)
+        _follow_loop(optimizer)
         if not _Stepping.in_engine:
             speed.begin_optimizer()
 
@@ -134,6 +136,11 @@ def _time(state: HookState, optimizer: Any) -> None:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     if (first := next(parameters, None)) is not None:
         speed.end_optimizer(first.device, ends_step=state.steps.begins_step)
+
+
+@hook(SAVING)
+def _follow_loop(state: HookState, optimizer: Any) -> None:
+    state.before_step(optimizer)
 
 
 @hook(_OBSERVING)

@@ -1,25 +1,32 @@
-"""The hooks on transformers' Trainer: its resume, its count of steps and its logs."""
+"""The hooks on transformers' Trainer: its resume, its last checkpoint, its steps and its logs."""
 
 import os
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from transformers.trainer_callback import TrainerCallback
+from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
+from nblaunch.integrations.announced_end import SAVING
 from nblaunch.integrations.patching import after, before, hook
 from nblaunch.integrations.pending import SHAPE
 from nblaunch.integrations.state import HookState
-from nblaunch.integrations.transformers import choose_checkpoint
-from nblaunch.planning.checkpoints import last_checkpoint
-from nblaunch.store.events import OutputFolder, report
+from nblaunch.integrations.transformers import choose_checkpoint, own_checkpoint
+from nblaunch.planning.checkpoints import TRAINING_FILE, last_checkpoint
+from nblaunch.store.events import Noticed, OutputFolder, report
 
 _LOGS = "following Trainer's steps and logs"
 _RATE = "learning_rate"
+_ONLY_WEIGHTS = (
+    "Trainer has resumed from {}, which has only the weights, so the optimizer and the schedule "
+    "have started again. Leave out save_only_model to resume exactly."
+)
 
 
 def install(module: ModuleType) -> None:
     after(module.Trainer, "__init__", _add_callback)
     before(module.Trainer, "train", _before_training)
+    after(CallbackHandler, "on_save", _after_saving)
 
 
 @hook(_LOGS)
@@ -39,21 +46,35 @@ def _before_training(
     if hasattr(arguments, "steps_per_generation"):  # its loader gives the prompts of many steps
         numbers = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
         state.steps.observer.stated_batch = numbers
-    if given := resume_from_checkpoint:
-        state.steps.checkpoint = last_checkpoint(folder) if given is True else str(given)
-    if resume_from_checkpoint or any(args[:1]) or keywords.get("trial"):
+    if any(args[:1]) or keywords.get("trial"):  # a search of hyperparameters
         return None
-    if state.options.is_read("resume") or not (found := choose_checkpoint(state.context, folder)):
+    state.end.report_can_save()
+    given, training = resume_from_checkpoint, state.trainings[folder]
+    state.trainings[folder] += 1
+    if given or state.options.is_read("resume"):
+        found = own_checkpoint(state.context, folder, training)  # it is past the program's choice
+    else:
+        found = choose_checkpoint(state.context, folder, training)
+    if given is True:  # for which Trainer would also take a partly written checkpoint
+        given = last_checkpoint(folder, training=training) or True
+    if found and not (isinstance(given, str) and os.path.abspath(given) == found):
+        state.options.applied(
+            "resume", "Trainer", "Trainer resumes from", given or "the start", found
+        )
+    if not (checkpoint := found or given) or checkpoint is True:
         return None
-    state.options.applied("resume", "Trainer", "Trainer resumes from", "the start", found)
-    state.steps.checkpoint = found
-    return (trainer, found, *args), keywords
+    state.steps.checkpoint = str(checkpoint)
+    if arguments.save_only_model and not any(Path(checkpoint).glob("rng_state*")):
+        report(Noticed("not-resumed", _ONLY_WEIGHTS.format(checkpoint)))
+    return (trainer, checkpoint, *args), keywords
 
 
 class LaunchCallback(TrainerCallback):  # type: ignore[misc]
-    """It returns None from every method, which leaves Trainer's control as it is."""
+    """It changes Trainer's control only to have a checkpoint saved before the job's end."""
 
     offset = 0  # the steps of the Trainers that ran before this one
+    asked_at: int | None = None  # the step whose checkpoint is to be the last
+    answer: tuple[int, str] | None = None  # the step of that checkpoint, and why it is missing
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         _begin(self, state)
@@ -61,8 +82,61 @@ class LaunchCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         _count(self.offset + state.global_step)
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # A checkpoint after an epoch's last step would resume past that epoch's evaluation.
+        if _is_announced() and state.epoch % 1:
+            _ask_for_checkpoint(self, args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _ask_for_checkpoint(self, args, state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _add_checkpoint(self, args, state)
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         _log(self.offset + state.global_step, logs or {}, state.log_history)
+
+
+@hook(SAVING)
+def _is_announced(state: HookState) -> bool:
+    return state.end.count_step()
+
+
+@hook(SAVING)
+def _ask_for_checkpoint(
+    state: HookState, callback: LaunchCallback, arguments: Any, trainer_state: Any, control: Any
+) -> None:
+    """After its last step the program is left to finish: a resumed Trainer would make one more."""
+    is_over = control.should_training_stop or trainer_state.global_step >= trainer_state.max_steps
+    if state.end.is_announced and not is_over:
+        callback.asked_at = trainer_state.global_step
+        control.should_save, arguments.save_only_model = True, False
+
+
+@hook(SAVING)
+def _add_checkpoint(
+    state: HookState, callback: LaunchCallback, arguments: Any, trainer_state: Any
+) -> None:
+    step, folder = trainer_state.global_step, os.path.abspath(arguments.output_dir)
+    checkpoint, error = Path(folder, f"checkpoint-{step}"), ""
+    if arguments.should_save and not checkpoint.is_dir():
+        error = f"save_total_limit has removed it, as {folder} has checkpoints of later steps."
+    elif arguments.should_save and (training := state.trainings[folder] - 1) > 0:
+        (checkpoint / TRAINING_FILE).write_text(str(training))
+    elif arguments.should_save:
+        (checkpoint / TRAINING_FILE).unlink(missing_ok=True)
+    if step == callback.asked_at:
+        callback.answer = callback.offset + step, error
+
+
+@hook(SAVING)
+def _after_saving(state: HookState, handler: Any, control: Any) -> None:
+    """By now the program's callbacks have added their own files."""
+    for callback in handler.callbacks:
+        if isinstance(callback, LaunchCallback) and callback.answer:
+            answer, callback.answer = callback.answer, None
+            if not control.should_training_stop:  # as an evaluation at this step may have decided
+                state.end.answer(*answer)
 
 
 @hook(_LOGS)

@@ -27,6 +27,7 @@ from nblaunch.planning.checkpoints import last_checkpoint
 from nblaunch.spec.arithmetic import BATCH, divisors, warmup_steps
 from nblaunch.spec.schedules import Schedule
 from nblaunch.store.events import Noticed, Restored, report, run_folder
+from nblaunch.system.files import stat_of
 
 _METHOD, _ROUTE = "training_arguments()", "TrainingArguments"
 _BATCH_FIELDS = ("per_device_train_batch_size", "gradient_accumulation_steps")
@@ -253,17 +254,27 @@ def _deepspeed_config(context: RankContext) -> dict[str, Any]:
     return config
 
 
-def choose_checkpoint(context: RankContext, folder: str) -> str | None:
-    """The checkpoint to resume from: any job's on `--resume`, and this job's on a restart."""
+def choose_checkpoint(context: RankContext, folder: str, training: int = 0) -> str | None:
+    """The checkpoint to resume from: this job's on a restart, or else any job's on `--resume`."""
+    if own := own_checkpoint(context, folder, training):
+        return own
     if context.resume:
-        if not (checkpoint := last_checkpoint(folder)):
+        if not (checkpoint := last_checkpoint(folder, training=training)):
             context.note(f"There is no checkpoint in {folder}, so the job starts from step 0.")
         return checkpoint
-    run = run_folder()
-    submitted = run.manifest_file.stat().st_mtime if run and run.manifest_file.exists() else 0
-    if last_checkpoint(folder, before=submitted):
+    if last_checkpoint(folder, before=_submitted()):
         context.note(
             f"{folder} has checkpoints of an earlier job, which Trainer may overwrite. "
             "Launch with --resume to continue from them, or use another folder."
         )
-    return last_checkpoint(folder, since=submitted) if context.attempt else None
+    return None
+
+
+def own_checkpoint(context: RankContext, folder: str, training: int) -> str | None:
+    """The last checkpoint of this job's earlier attempts."""
+    return last_checkpoint(folder, _submitted(), training=training) if context.attempt else None
+
+
+def _submitted() -> float:
+    run = run_folder()
+    return stat_of(run.manifest_file).st_mtime if run else 0

@@ -6,8 +6,15 @@ import math
 import re
 from pathlib import Path
 
+from nblaunch.system.files import bytes_of
 
-def last_checkpoint(folder: str, since: float = 0, before: float = math.inf) -> str | None:
+# In a checkpoint: how many earlier calls of `train()` in its process had the same output folder.
+TRAINING_FILE = "nblaunch_training.txt"
+
+
+def last_checkpoint(
+    folder: str, since: float = 0, before: float = math.inf, training: int = 0
+) -> str | None:
     """The complete checkpoint with the highest step, among those saved between two times.
 
     transformers' own `get_last_checkpoint` also goes by step. Trainer writes a checkpoint's state
@@ -18,6 +25,7 @@ def last_checkpoint(folder: str, since: float = 0, before: float = math.inf) -> 
         state = Path(folder, name[0], "trainer_state.json")
         with contextlib.suppress(OSError, ValueError):
             in_range = since <= state.stat().st_mtime < before
-            if in_range and json.loads(state.read_bytes()) is not None:
+            is_own = int(bytes_of(state.with_name(TRAINING_FILE)) or 0) == training
+            if in_range and is_own and json.loads(state.read_bytes()) is not None:
                 return str(state.parent)
     return None

@@ -234,6 +234,11 @@ def config() -> Config:
     return _config
 
 
+def is_used() -> bool:
+    """Whether the program has called `config()`."""
+    return _config is not None
+
+
 def options_read() -> Set[str]:
     """The options that the program has read from `config()`, or that a method of it has applied."""
     return _config._context.used if _config else frozenset()

@@ -3,12 +3,14 @@
 import os
 
 from nblaunch.integrations import hooks, patching
+from nblaunch.integrations.announced_end import AnnouncedEnd
 from nblaunch.integrations.context import RankContext
 from nblaunch.integrations.pending import VARIABLE
 from nblaunch.integrations.state import HookState
 from nblaunch.rank import configuration, metrics
 from nblaunch.shipping.variables import NO_EDITS, VariableEdits
 from nblaunch.spec import variables
+from nblaunch.training import loop_saver
 
 _state: HookState | None = None
 
@@ -16,7 +18,11 @@ _state: HookState | None = None
 def start(context: RankContext) -> None:
     """A group's rank calls it again for each cell."""
     global _state
-    _state = HookState(context, configuration.options_read, metrics.log_to, earlier=_state)
+    end = AnnouncedEnd(context, _flush)
+    saver = loop_saver.LoopSaver(context, end, configuration.is_used)
+    loop_saver.use(saver)
+    _state = HookState(context, configuration.options_read, metrics.log_to, end, earlier=_state)
+    _state.before_step = saver.before_step
     patching.activate(_state if context.hooks else None)
     if context.hooks:
         hooks.install()
@@ -24,6 +30,11 @@ def start(context: RankContext) -> None:
         from nblaunch.rank.trial import start_trial
 
         start_trial(_state)
+
+
+def _flush() -> None:
+    metrics.reset()
+    hooks.finish()
 
 
 def steps_done() -> int | None:

@@ -1,9 +1,7 @@
 """`cfg.save` and `cfg.restore`, on `torch.distributed.checkpoint`."""
 
 import contextlib
-import random
 import shutil
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,8 +15,10 @@ from nblaunch.compat.torch import load_dtensor
 from nblaunch.errors import LaunchError
 from nblaunch.integrations.context import RankContext
 from nblaunch.integrations.deepspeed import is_engine
+from nblaunch.integrations.random_state import random_state, set_random_state
 from nblaunch.spec.values import parse_int
 from nblaunch.store.events import Restored, Saved, report
+from nblaunch.training import loop_saver
 from nblaunch.training.checkpoint_store import CheckpointStore
 from nblaunch.training.mesh import ensure_process_group
 from nblaunch.training.object_state import ObjectState, Tensors, object_states
@@ -30,12 +30,19 @@ DTensor = load_dtensor()
 def save(context: RankContext, step: Any, keep: Any, objects: dict[str, Any]) -> Path:
     step = _parse_count("step", step, 0)
     keep = None if keep is None else _parse_count("keep", keep, 1)
+    path = write(context, step, keep, objects)
+    if saver := loop_saver.current():
+        saver.saved(step, keep, objects, is_last=_on_rank_0(saver.end.is_requested))
+    return path
+
+
+def write(context: RankContext, step: int, keep: int | None, objects: dict[str, Any]) -> Path:
     engines, parts = _classify(context, "save(step, ", objects)
     tensors, rests = {}, {}
     for name, part in parts.items():
         tensors[name], rests[name] = part.split()
     state = _flatten(context, tensors)
-    state[f"rank-{context.rank}"] = (rests, _random_state())  # a tuple is pickled as one value
+    state[f"rank-{context.rank}"] = (rests, random_state())  # a tuple is pickled as one value
 
     store = CheckpointStore(context)
     unfinished, free = _on_rank_0(store.begin)
@@ -61,6 +68,8 @@ def restore(context: RankContext, objects: dict[str, Any]) -> int | None:
     """Returns the step of the checkpoint that was loaded, or None if there is none to load."""
     engines, parts = _classify(context, "restore(", objects)
     context.mark_used("output_dir", "resume")
+    if saver := loop_saver.current():
+        saver.restored(objects)
     if not (found := _on_rank_0(CheckpointStore(context).choose)):
         return None
     path, metadata = found
@@ -92,7 +101,7 @@ def restore(context: RankContext, objects: dict[str, Any]) -> int | None:
         if metadata.lr and context.lr is not None and context.lr != metadata.lr:
             part.scale_lr(context.lr / metadata.lr)
     if same_ranks:
-        _set_random_state(rng_state)
+        set_random_state(rng_state)
     report(Restored(metadata.step, {str(path): metadata.time}))
     return metadata.step
 
@@ -195,21 +204,3 @@ def _as_launch_error(what: str) -> Iterator[None]:
         raise LaunchError(f"{what}: {cause}") from cause
     except OSError as error:
         raise LaunchError(f"{what}: {error}") from None
-
-
-def _random_state() -> dict[str, Any]:
-    state = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if numpy := sys.modules.get("numpy"):
-        state["numpy"] = numpy.random.get_state()
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(state["torch"])
-    if "numpy" in state:
-        sys.modules["numpy"].random.set_state(state["numpy"])  # unpickling has imported it
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])

@@ -1,0 +1,106 @@
+"""A rank's side of an announced end: it learns of it, reports its checkpoint, and waits."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from nblaunch.compat.stdlib import run_exit_functions
+from nblaunch.errors import LaunchError
+from nblaunch.integrations.context import RankContext
+from nblaunch.spec import variables
+from nblaunch.spec.options import Options
+from nblaunch.store.events import CanSave, Note, SavedBeforeEnd, report, run_folder
+from nblaunch.store.requests import END, EndRequest
+
+if TYPE_CHECKING:
+    from nblaunch.integrations.steering import Steering
+
+SAVING = "saving before the job's end"  # the purpose of the hooks
+_POLL_INTERVAL = 0.05  # seconds
+
+
+class AnnouncedEnd:
+    def __init__(self, context: RankContext, flush: Callable[[], None]) -> None:
+        """`flush` writes the metrics that the rank still holds."""
+        self._context, self._flush = context, flush
+        self._run = None if os.environ.get(variables.TRIAL) else run_folder()
+        self._steering: Steering[EndRequest] | None = None
+        self.is_announced = False  # it becomes true at the same step on every rank
+        self.reported: CanSave | None = None
+
+    @property
+    def can_come(self) -> bool:
+        return self._run is not None
+
+    def options(self) -> Options:
+        """The job's options, or the defaults on a host that does not have them."""
+        with contextlib.suppress(LaunchError):
+            if self._run:
+                return self._run.manifest().spec.options
+        return Options()
+
+    def report_can_save(self, resumes: bool = True) -> None:
+        if self._run and self.reported != CanSave(resumes):
+            self.reported = CanSave(resumes)
+            report(self.reported)
+
+    def note(self, text: str) -> None:
+        if self._context.rank == 0:
+            report(Note(text))
+
+    def count_step(self) -> bool:
+        """Every rank must call it equally often. Returns `is_announced`."""
+        if self._run and not self.is_announced:
+            if self._steering is None:
+                from nblaunch.integrations.steering import open_hook_steering
+
+                self._steering = open_hook_steering(self._context, END)
+            self.is_announced = bool(self._steering and self._steering.step())
+        return self.is_announced
+
+    def is_requested(self) -> bool:
+        """What this rank sees now, which another rank may not."""
+        return self._run is not None and END.is_made(self._run)
+
+    def answer(self, step: int, error: str = "") -> NoReturn:
+        """Reports the checkpoint, and waits for SIGTERM. Then only the exit functions run.
+
+        After an exit of its own, torchrun would restart the rank, or a bash script would go on.
+        An exception would run the program's `finally` blocks, which may save again.
+        """
+        received: list[int] = []
+        handlers = {
+            signal.SIGTERM: lambda number, _: received.append(number),
+            signal.SIGCHLD: signal.SIG_DFL,  # torch's handler raises when a loader's worker ends
+        }
+        with contextlib.ExitStack() as stack:  # a group's cell is interrupted, and its rank lives
+            with contextlib.suppress(ValueError):  # it is not the main thread
+                for number, handler in handlers.items():
+                    if (earlier := signal.signal(number, handler)) is not None:
+                        stack.callback(signal.signal, number, earlier)
+            self._flush()
+            _flush_output()
+            report(SavedBeforeEnd(step, error))
+            while not received:
+                time.sleep(_POLL_INTERVAL)
+            run_exit_functions()  # in which trackers send what they hold
+            _flush_output()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(128 + signal.SIGTERM)  # the program has blocked the signal
+
+
+def first_line(error: Exception) -> str:
+    return (str(error) or type(error).__name__).partition("\n")[0][:300]
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
