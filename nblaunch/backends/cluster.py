@@ -7,10 +7,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import cast
 
 from nblaunch.backends import environment
 from nblaunch.backends.base import TICK, Backend, Driver, ExitStatus
 from nblaunch.backends.local.backend import LocalBackend
+from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.shell.backend import backend_for_target
 from nblaunch.errors import LaunchError
@@ -70,7 +72,7 @@ class ThreadedDriver(Driver):
         """With the nodes' own: a bash script queues for GPUs only at its launcher call."""
         own = self._progress
         own = replace(own, notes=sum((node.notes for node in self._nodes), own.notes))
-        for state in ("queued", "running"):
+        for state in ("queued", "running") if own.state != "queued" else ():
             if node := next((node for node in self._nodes if node.state == state), None):
                 return replace(own, state=node.state, detail=node.detail)
         return own
@@ -100,7 +102,18 @@ def run_node(payload: JobPayload, must_stop: Callable[[], bool]) -> ExitStatus:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
-    driver, written = backend_for_target(payload.spec, LocalBackend()).drive(payload), None
+
+    def stop_if_due(driver: NodeDriver) -> None:
+        if signals or must_stop():
+            driver.stop()
+
+    return drive_node(payload, stop_if_due)
+
+
+def drive_node(payload: JobPayload, on_poll: Callable[[NodeDriver], None]) -> ExitStatus:
+    """As `run_node`, for a caller that handles signals and stops the driver itself."""
+    driver = cast(NodeDriver, backend_for_target(payload.spec, LocalBackend()).drive(payload))
+    written = None
     wake_up = WakeUpTimer()
     while True:
         status = driver.poll()
@@ -112,5 +125,4 @@ def run_node(payload: JobPayload, must_stop: Callable[[], bool]) -> ExitStatus:
             return status
         time.sleep(TICK)
         wake_up.renew()
-        if signals or must_stop():
-            driver.stop()
+        on_poll(driver)

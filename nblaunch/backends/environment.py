@@ -1,6 +1,7 @@
 """The environment that a job's processes get."""
 
 import functools
+import math
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ _NOT_INHERITED = (
     *overlay.VARIABLES,
 )
 _MARKS_A_RANK = ("RANK", "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")
+_TORCHRUNS_GRACE = 30  # seconds
 
 _DEFAULTS = {
     "FORCE_COLOR": "1",  # Rich draws no bar in a file without it
@@ -52,7 +54,10 @@ def for_job(payload: JobPayload) -> dict[str, str]:
     """For the first process of a job on a node: its launcher, or its shell script."""
     own = {variables.RUN: payload.path, variables.NODE: str(payload.node), "PWD": payload.plan.cwd}
     own |= source_variables(payload)
-    return _with_hook({**inherited(payload.environ), **payload.plan.env, **own})
+    env = {**inherited(payload.environ), **payload.plan.env, **own}
+    if payload.spec.grace > _TORCHRUNS_GRACE:
+        env.setdefault(variables.SHUTDOWN_TIMEOUT, str(math.ceil(payload.spec.grace)))
+    return _with_hook(env)
 
 
 def source_variables(payload: JobPayload) -> dict[str, str]:

@@ -16,7 +16,7 @@ def backend_for(spec: Spec, local: LocalBackend | None = None) -> Backend:
         from nblaunch.backends.ssh.backend import SshBackend
 
         return backend_for_target(spec, SshBackend())
-    if options.slurm or options.sbatch:
+    if options.slurm or options.sbatch or options.requeue:
         from nblaunch.backends.slurm.backend import SlurmBackend
 
         return backend_for_target(spec, SlurmBackend())

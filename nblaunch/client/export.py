@@ -104,7 +104,9 @@ class _Export:
         request, name = slurm.read_request(options.sbatch), self._job.mask(self._job.name)
         flags = slurm.flags(request, name, int(plan.nnodes), plan.nproc)
         _, *opening = (slurm.HERE if line.startswith("here=") else line for line in self._opening())
-        self._spec = self._spec.updated(sbatch=None)
+        self._spec = self._spec.updated(sbatch=None, requeue=None)
+        if options.requeue:
+            opening.append("# Unlike the job that run.sh submits, this one is never requeued.")
         body = "\n".join([*opening, *checks, "", *self._nblaunch_lines()])
         (self._folder / "job.sbatch").write_bytes(os.fsencode(slurm.batch_file(flags, body)))
 

@@ -1,15 +1,18 @@
-"""What a launcher needs of torch: its store, and the private parts for a warm start.
+"""What a launcher needs of torch: its store, its timeout, and private parts for a warm start.
 
 Without one of those parts, jobs start cold and say why.
 """
 
 import inspect
+import os
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nblaunch.compat.private import Unsupported, private
+from nblaunch.compat.stdlib import after_import
+from nblaunch.spec.variables import SHUTDOWN_TIMEOUT
 
 _FEATURE = "a warm start"
 _API = "torch.distributed.elastic.multiprocessing.api"
@@ -30,6 +33,23 @@ def serve_store(listener: socket.socket) -> Any:
         master_listen_fd=listener.detach(),
         use_libuv=torch.__version__ >= (2, 8),  # before that, only the older server takes a socket
     )
+
+
+def honor_shutdown_timeout() -> None:
+    """An older torchrun does not read the variable, and kills its ranks 30 s after SIGTERM."""
+
+    def patch(api: Any) -> None:
+        close = api.PContext.close
+
+        def close_later(self: Any, death_sig: object = None, timeout: int = 30) -> None:
+            if isinstance(sys.exc_info()[1], api.SignalException):
+                timeout = int(os.environ.get(SHUTDOWN_TIMEOUT, timeout))
+            close(self, death_sig, timeout)
+
+        if "timeout" in inspect.signature(close).parameters:
+            api.PContext.close = close_later
+
+    after_import(_API, patch)
 
 
 def check_popen() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import re
 import shlex
 from collections import Counter
@@ -24,7 +25,7 @@ _RESERVED_FLAGS = {
     "--export": "The job gets the whole environment. Add to it with --env.",
     "--ntasks-per-gpu": _ONE_TASK,
     "--output -o": _OWN_LOG,
-    "--requeue": "To go on after a preemption, use job.rerun(resume=True).",
+    "--requeue": "Give --requeue outside --sbatch.",
     "--wait -W": "Give --wait outside --sbatch.",
     "--wrap": "Name what to launch after the options.",
 }
@@ -32,10 +33,11 @@ _READ_FLAGS = (
     *("--nodes -N", "--ntasks -n", "--ntasks-per-node --tasks-per-node", "--nodelist -w"),
     *("--gres", "--gpus -G", "--gpus-per-node", "--gpus-per-task"),
     *("--gpus-per-socket", "--sockets-per-node", "--tres-per-task"),
-    *("--cpus-per-task -c", "--cpus-per-gpu"),
+    *("--cpus-per-task -c", "--cpus-per-gpu", "--signal"),
 )
 _GPU_GRES = re.compile(r"(?:gres[:/])?gpu(?:[:=](.*))?")
-_RESUME = "go on from the last checkpoint with job.rerun(resume=True)."
+_RESUME = "go on from the last checkpoint with job.rerun(resume=True), or launch with --requeue."
+_DEFAULT_SIGNAL_TIME = 60  # seconds, for a --signal with no @
 _FAILURES = {
     "TIMEOUT": ("time-limit", "reached its time limit", f"Ask for more --time, or {_RESUME}"),
     "DEADLINE": ("time-limit", "could not end by its deadline", "Give a later --deadline."),
@@ -44,12 +46,15 @@ _FAILURES = {
     "BOOT_FAIL": ("node-failure", "got a node that did not boot", "Submit it again."),
     "OUT_OF_MEMORY": ("host-oom-kill", "ran out of memory", "Ask for more with --mem."),
 }
+REQUEUED = "REQUEUED"  # by Slurm or by a person, for a cause that is not known
+REQUEUED_AFTER = ("PREEMPTED", "TIMEOUT", "NODE_FAIL")
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", *_FAILURES)
 # What slurmstepd writes in a job's output, which remains after the controller forgets the job.
 _STATE_BY_MESSAGE = {
     "DUE TO TIME LIMIT": "TIMEOUT",
     "DUE TO PREEMPTION": "PREEMPTED",
     "DUE TO NODE FAILURE": "NODE_FAIL",
+    "DUE TO JOB REQUEUE": REQUEUED,
     "CANCELLED AT": "CANCELLED",
 }
 _REASONS = {
@@ -61,7 +66,8 @@ _REASONS = {
     "PartitionTimeLimit": "--time is more than the partition allows, so it may never start",
     "PartitionNodeLimit": "the partition does not give that many nodes, so it may never start",
 }
-_CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
+_CLIENT_VARIABLES = (*CLUSTER_VARIABLES, "SLURM_JWT")
 # srun takes these as its own flags, and would give a step only a part of each node.
 _STEP_LIMITS = (
     *("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU", "SLURM_TRES_PER_TASK"),
@@ -84,6 +90,7 @@ class SbatchRequest:
     gpus: int | None = None  # on all nodes together
     gpus_by_type: tuple[tuple[str, int], ...] = ()  # the same; the type "" is any GPU
     sets_cpus: bool = False
+    signal_time: int | None = None  # the seconds before the time limit at which --signal is due
 
 
 class _Parser(argparse.ArgumentParser):
@@ -129,7 +136,22 @@ def read_request(text: str | None) -> SbatchRequest:
         gpus=gpus.total() or None,
         gpus_by_type=tuple(gpus.items()),
         sets_cpus=bool(cpus or given.cpus_per_gpu or "--exclusive" in words),
+        signal_time=_parse_signal_time(given.signal),
     )
+
+
+def _parse_signal_time(text: str | None) -> int | None:
+    """sbatch refuses a value that is malformed."""
+    seconds = (text or "").partition("@")[2]
+    return int(seconds) if seconds.isdecimal() else _DEFAULT_SIGNAL_TIME if text else None
+
+
+def parse_duration(text: str) -> float:
+    """Reads squeue's `1-02:03:04` or `03:04`. A job past its limit has INVALID time left."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)):
+        return 0 if text == "INVALID" else math.inf
+    days, hours, minutes, seconds = map(int, match.groups("0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def _parse_nodes(text: str | None) -> int | None:
@@ -169,9 +191,12 @@ def _count_gres_gpus(text: str | None) -> int:
     return sum(_count_gpus(match[1] or "1").total() for match in matches)
 
 
-def flags(request: SbatchRequest, name: str, nnodes: int, nproc: int | None) -> list[str]:
+def flags(
+    request: SbatchRequest, name: str, nnodes: int, nproc: int | None, requeue: bool = False
+) -> list[str]:
     """Returns all of a job's flags for sbatch. The user's flags come last, and so win."""
-    ours = [f"--job-name={name}", f"--nodes={nnodes}", "--ntasks-per-node=1", "--no-requeue"]
+    ours = [f"--job-name={name}", f"--nodes={nnodes}", "--ntasks-per-node=1"]
+    ours.append("--requeue" if requeue else "--no-requeue")
     if nproc and not request.sets_cpus:  # or Slurm would give all the ranks one core
         ours.append(f"--cpus-per-task={nproc}")
     if request.gpus and not request.gpus_per_node:  # or it might spread them unevenly
@@ -255,6 +280,11 @@ def waiting(job: str, reason: str) -> str:
         return f"Waiting in Slurm's queue as job {job}."
     meaning = f": {_REASONS[reason]}" if reason in _REASONS else ""
     return f"Waiting in Slurm's queue as job {job} ({reason}){meaning}."
+
+
+def describe_end(state: str) -> str:
+    """What has happened to a job that is requeued, to follow its name in a sentence."""
+    return _FAILURES[state][1] if state in _FAILURES else "was requeued by Slurm"
 
 
 def failure(job: str, state: str) -> Failure | None:

@@ -61,6 +61,8 @@ def shape_of(spec: Spec, environ: Mapping[str, str]) -> ClusterShape:
     flag = "--hosts" if options.hosts else "--slurm"
     if options.sbatch and not options.slurm:
         raise OptionError("--sbatch has no effect without --slurm. Add it.")
+    if options.requeue and not options.slurm:
+        raise OptionError("--requeue needs --slurm. Elsewhere, --max-restarts restarts a job.")
     if options.hosts and options.slurm:
         raise OptionError('Give --hosts or --slurm. To pick nodes, use --sbatch="--nodelist a,b".')
     if options.node_rank is not None:
@@ -89,6 +91,11 @@ def _hosts_shape(spec: Spec) -> ClusterShape:
 
 def _slurm_shape(options: Options, environ: Mapping[str, str]) -> ClusterShape:
     if not options.sbatch and (job := environ.get("SLURM_JOB_ID")):
+        if options.requeue:
+            raise OptionError(
+                f"--requeue needs a Slurm job of its own, and this would run in job {job}. "
+                'To submit a new job, add --sbatch="--nodes 1" or other flags of sbatch.'
+            )
         allocated = int(environ.get("SLURM_JOB_NUM_NODES") or 1)
         if (nnodes := int(options.nnodes or allocated)) > allocated:
             raise OptionError(

@@ -20,12 +20,14 @@ RELAY = "NBLAUNCH_RELAY"  # where a rank gets its stdout and stderr, if a script
 TRIAL = "NBLAUNCH_TRIAL"  # the job is a trial of `--batch-size auto`, and ends after a few steps
 CONFIG = "NBLAUNCH_CONFIG"  # the RankConfig, as JSON
 
+SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"  # from torchrun's SIGTERM to its SIGKILL
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # the first that is set selects GPUs
 
 SILENCE = "NBLAUNCH_SILENCE"  # how long a job may be silent before its stacks are compared
 WARM_IDLE = "NBLAUNCH_WARM_IDLE"  # how long the forkserver waits for a launch; 0 for none
 HOST_TIMEOUT = "NBLAUNCH_HOST_PATIENCE"  # how long an ssh host may be out of reach
-DEFAULT_SECONDS = {SILENCE: 120.0, WARM_IDLE: 1800.0, HOST_TIMEOUT: 60.0}
+SAVE_TIMEOUT = "NBLAUNCH_SAVE_TIMEOUT"  # how long ranks may take to save, after --time-limit
+DEFAULT_SECONDS = {SILENCE: 120.0, WARM_IDLE: 1800.0, HOST_TIMEOUT: 60.0, SAVE_TIMEOUT: 600.0}
 
 
 def seconds(environ: Mapping[str, str], name: str) -> float:

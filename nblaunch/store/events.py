@@ -293,8 +293,13 @@ class RankEvents:
     def latest(self, having: type[Event] | None = None) -> list[RankProcess]:
         """The processes of the newest attempt, by rank; or of the newest with such an event."""
         every = [p for rank in sorted(self.processes) for p in self.processes[rank]]
-        attempts = [(p.launch, p.attempt) for p in every if having is None or p.last(having)]
-        newest = max(attempts, default=None)
+        attempts: set[tuple[int, int]] = set()
+        followed: set[tuple[int, int]] = set()  # a requeued script is at its first call again
+        for processes in self.processes.values():
+            own = [(p.launch, p.attempt) for p in processes if having is None or p.last(having)]
+            attempts.update(own)
+            followed.update(each for each in own if each != own[-1])
+        newest = max(attempts - followed or attempts, default=None)
         return list({p.rank: p for p in every if (p.launch, p.attempt) == newest}.values())
 
     def last(self, kind: type[E]) -> dict[int, E]:

@@ -29,6 +29,7 @@ class RunFolder:
     status_file = Below("status.json")
     summary_file = Below("summary.json")
     supervisor_log = Below("supervisor.log")
+    slurm_log = Below("slurm.log")  # what Slurm itself prints, in the latest allocation
     lock_file = Below("lock")  # the supervisor holds a lock on it for as long as it lives
     reserve = Below("reserve")  # deleted to make room for the last status on a full disk
     code = Below("code")  # the shipped cell or function
@@ -47,6 +48,10 @@ class RunFolder:
         self.path.mkdir(mode=0o700)
         for name in _SUBFOLDERS:
             (self.path / name).mkdir()
+
+    def active_folders(self) -> list[Path]:
+        """Those in which ranks and requests make changes that a running job has to follow."""
+        return [self.path / name for name in ("events", "logs", "metrics", "requests")]
 
     def log(self, stream: str) -> Path:
         """Raw output. A stream is `rank-N`, or `launcher-N` or `script-N` for node N."""

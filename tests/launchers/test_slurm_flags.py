@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from math import inf
 
 import pytest
 
@@ -93,3 +94,18 @@ def test_a_step_asks_for_the_gpus_and_other_gres_that_its_job_has():
 """
     assert slurm.allocated_gpus(details) == [4, 5, 0]
     assert slurm.gres_flag(details, 4) == "--gres=gpu:4,nvme:1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"), [("", None), ("--signal=USR1", 60), ("--signal B:TERM@90", 90)]
+)
+def test_the_time_of_a_signal_is_read(flags, seconds):
+    assert slurm.read_request(flags).signal_time == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("2:03", 123), ("1:00:01", 3601), ("2-00:00:00", 172800), ("INVALID", 0), ("UNLIMITED", inf)],
+)
+def test_squeues_durations_are_read(text, seconds):
+    assert slurm.parse_duration(text) == seconds

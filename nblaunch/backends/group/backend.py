@@ -33,6 +33,7 @@ _UNSUPPORTED = {
     "hosts": _ONE_MACHINE,
     "slurm": _ONE_MACHINE,
     "sbatch": _ONE_MACHINE,
+    "requeue": _ONE_MACHINE,
     "max_restarts": "a rank that was restarted would have lost its variables",
 }
 

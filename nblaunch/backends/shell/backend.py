@@ -143,7 +143,8 @@ class ShellBackend(Backend):
         spec = job.spec_to_plan().updated(panel=None, dry_run=None)
         if self.cluster:
             first = NodeAssignment(0, int(nnodes), None, "127.0.0.1", 29500)
-            spec = spec.updated(hosts=None, slurm=None, sbatch=None, env=first.variables())
+            spec = spec.updated(hosts=None, slurm=None, sbatch=None, requeue=None)
+            spec = spec.updated(env=first.variables())
         return replace(job, spec=spec)
 
 

@@ -7,25 +7,35 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from nblaunch.backends import environment
 from nblaunch.backends.base import Driver, ExitStatus
 from nblaunch.backends.cluster import ClusterBackend, ThreadedDriver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm import task
-from nblaunch.backends.slurm.commands import FORGOTTEN, SlurmClient
+from nblaunch.backends.slurm.allocations import (
+    ABORT,
+    ADOPTED,
+    FOR_SCANCEL,
+    allocations,
+    have_ended,
+    slurm_output,
+)
+from nblaunch.backends.slurm.commands import FORGOTTEN, SlurmClient, SlurmJobState
+from nblaunch.backends.slurm.listing import MIN_INTERVAL, SharedListing
+from nblaunch.backends.slurm.outcomes import describe_requeues, slurm_failure
 from nblaunch.errors import Failure, LaunchError
 from nblaunch.launchers import slurm
 from nblaunch.planning.cluster import ClusterShape, shape_of
 from nblaunch.spec import variables
 from nblaunch.spec.codec import decode, encode
 from nblaunch.store.records import Progress
-from nblaunch.system.files import bytes_of, size_of, write_text
+from nblaunch.system.files import size_of, write_text
 from nblaunch.system.log import log_failure
 
 _CHECK_EVERY = 0.25
-_MIN_INTERVAL, _MAX_INTERVAL = 1.0, 30.0  # seconds between two queries to the controller
+_MAX_INTERVAL = 30.0  # seconds between two looks at the controller's answer
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
 _MARGIN = 5.0
 
 
@@ -44,14 +54,11 @@ class SlurmDriver(ThreadedDriver):
             self._progress = replace(decode(Progress, encode(earlier)), notes=())
         super().__init__(payload)
 
-    @property
-    def _log(self) -> Path:
-        """What Slurm itself prints."""
-        return self.run.path / "slurm.log"
-
     def run_job(self) -> ExitStatus:
         self._slurm = SlurmClient(self.payload.environ)
         if job := self._progress.slurm_job:  # its first supervisor has died
+            with log_failure("tell the nodes of the new supervisor"):
+                ADOPTED.write(self.run, "")
             return self._follow(job)
         shape = shape_of(self.payload.spec, self.payload.environ)
         return self._step(shape) if shape.allocation else self._follow(self._submit(shape))
@@ -71,8 +78,10 @@ class SlurmDriver(ThreadedDriver):
         write_text(script, slurm.batch_file((), lines))
         request = slurm.read_request(self.payload.spec.options.sbatch)
         nproc = self.payload.plan.nproc or shape.nproc
-        flags = slurm.flags(request, self.run.manifest().name, shape.nnodes, nproc)
-        flags += ["--export=ALL", f"--output={slurm.literal(str(self._log))}"]
+        name, requeue = self.run.manifest().name, self.payload.spec.options.requeue
+        flags = slurm.flags(request, name, shape.nnodes, nproc, requeue)
+        log = slurm.literal(str(self.run.slurm_log))
+        flags += ["--export=ALL", f"--output={log}", "--open-mode=truncate"]
         flags.append(f"--chdir={self.run.path}")  # the user's modules must not shadow the task's
         submitter = SlurmClient(slurm.outside_allocation(env), self.payload.spec.folder)
         job = submitter.submit(flags, str(script))
@@ -80,29 +89,46 @@ class SlurmDriver(ThreadedDriver):
         return job
 
     def _follow(self, job: str) -> ExitStatus:
-        last_seen, interval, due, cancelled = None, _MIN_INTERVAL, 0.0, False
+        listing = SharedListing(self.run, self._slurm)
+        last_seen, interval, due, cancelled = None, MIN_INTERVAL, 0.0, False
+        known_until = 0.0  # only a later answer of squeue has any news
         while True:
-            overdue = self._is_overdue(task.FOR_SCANCEL)
-            ended = self.stopping.is_set() and task.have_ended(self.run, self.payload.plan.nnodes)
+            overdue = self._is_overdue(FOR_SCANCEL)
+            ended = self.stopping.is_set() and have_ended(self.run, self.payload.plan.nnodes)
             if (latest := (self._check_nodes(), overdue)) != last_seen:
-                last_seen, interval = latest, _MIN_INTERVAL
+                last_seen, interval, known_until = latest, MIN_INTERVAL, time.time()
                 due = min(due, time.monotonic() + interval)
             if time.monotonic() >= due:
                 cancelled = cancelled or ((overdue or ended) and self._slurm.cancel(job))
-                answer = self._slurm.query(job)
-                due, interval = time.monotonic() + interval, min(1.5 * interval, _MAX_INTERVAL)
-                if answer and answer.state in (*slurm.ENDED, FORGOTTEN):
-                    return self._batch_exit_status(job, answer.state)
-                if answer and not self._progress.started:
-                    self.report(state="queued", detail=slurm.waiting(job, answer.reason))
-            time.sleep(_CHECK_EVERY)
+                if answer := listing.newer_than(known_until):
+                    due, known_until = time.monotonic() + interval, answer.time
+                    interval = min(1.5 * interval, _MAX_INTERVAL)
+                if answer and answer.jobs is not None:
+                    found = answer.jobs.get(job) or SlurmJobState(self._slurm.accounted_state(job))
+                    if found.state in (*slurm.ENDED, FORGOTTEN):
+                        return self._batch_exit_status(job, found.state)
+                    self._report_state(job, found)
+            if self.stopping.is_set():
+                time.sleep(_CHECK_EVERY)
+            else:
+                self.stopping.wait(max(_CHECK_EVERY, interval / 15))
+
+    def _report_state(self, job: str, found: SlurmJobState) -> None:
+        if found.state == "SUSPENDED":
+            self.report(state="queued", detail=f"Slurm has suspended job {job}.")
+        elif found.state in _WAITING or not self._progress.started:
+            self.report(state="queued", detail=slurm.waiting(job, found.reason))
+        elif found.state == "RUNNING" and self._progress.state == "queued":
+            self.report(state="starting", detail="")
+        if self._progress.started and self.payload.spec.options.requeue:
+            self.report(notes=describe_requeues(self.run, job, found.state in _WAITING))
 
     def _check_nodes(self) -> object:
         """Report the job's start. Returns a value that changes when the job begins or ends."""
         codes = [report.exit_code for report in self.run.nodes().values()]
         if codes and not self._progress.started:
             self.report_start(self.payload.cold_because)
-        return codes, size_of(self._log)
+        return codes, size_of(self.run.slurm_log)
 
     def _is_overdue(self, reason: str = "") -> bool:
         """On Stop the nodes go first: Slurm's own SIGTERM would interrupt a rank that saves."""
@@ -111,14 +137,19 @@ class SlurmDriver(ThreadedDriver):
             grace = self.payload.spec.grace + _MARGIN if self.run.nodes() else 0
             self._deadline = time.monotonic() + grace
             with log_failure("ask the nodes to stop"):
-                task.ABORT.write(self.run, reason)
+                ABORT.write(self.run, reason)
         return time.monotonic() >= self._deadline
 
     def _batch_exit_status(self, job: str, state: str) -> ExitStatus:
         self._check_nodes()
         if state in (FORGOTTEN, "FAILED"):  # srun may have failed before the controller said why
-            state = slurm.state_in_output(self._output(), "JOB") or state
-        if failure := slurm.failure(job, state):
+            state = slurm.state_in_output(slurm_output(self.run), "JOB") or state
+            state = "CANCELLED" if state == slurm.REQUEUED else state  # while it waited again
+        if self.payload.spec.options.requeue:
+            self.report(notes=describe_requeues(self.run, job, is_waiting=False))
+        if state in (FORGOTTEN, "FAILED"):  # the nodes have ended before Slurm had to end them
+            state = self._announced_end() or state
+        if failure := slurm_failure(self.run, job, state):
             return ExitStatus(1, failure)
         if state == "CANCELLED":
             by_others = "" if self.stopping.is_set() else f"Slurm job {job} was cancelled."
@@ -132,7 +163,7 @@ class SlurmDriver(ThreadedDriver):
         self.note(f"It runs in Slurm job {shape.allocation}, as this process does.")
         lines, env = self._srun(shape, *self._gpu_flags(str(shape.allocation)))
         self.report(state="queued", detail=f"Waiting for a step in Slurm job {shape.allocation}.")
-        with self._log.open("ab") as log:
+        with self.run.slurm_log.open("ab") as log:
             step = subprocess.Popen(
                 ["/bin/bash", "-c", lines],
                 env={**env, variables.RUN: self.payload.path},
@@ -146,10 +177,13 @@ class SlurmDriver(ThreadedDriver):
                 step.terminate()
             time.sleep(_CHECK_EVERY)
         self._check_nodes()
-        state = slurm.state_in_output(self._output(), "STEP")
-        if failure := slurm.failure(str(shape.allocation), state or ""):
+        state = self._announced_end() or slurm.state_in_output(slurm_output(self.run), "STEP")
+        if failure := slurm_failure(self.run, str(shape.allocation), state or ""):
             return ExitStatus(1, failure)
         return self._after_failure("srun") if step.returncode else ExitStatus(0)
+
+    def _announced_end(self) -> str:
+        return "".join(each.end for each in allocations(self.run)[-1:])
 
     def _gpu_flags(self, job: str) -> list[str]:
         """A step that names no GPUs inherits the job's request, which may be for one task."""
@@ -168,7 +202,7 @@ class SlurmDriver(ThreadedDriver):
 
     def _after_failure(self, subject: str) -> ExitStatus:
         nnodes, status = self.payload.plan.nnodes, self.nodes_exit_status()
-        if status.failure or task.have_ended(self.run, nnodes):
+        if status.failure or have_ended(self.run, nnodes):
             return status
         if len(self.run.nodes()) == nnodes:
             message = f"{subject} ended, and not all of its nodes said how."
@@ -182,9 +216,6 @@ class SlurmDriver(ThreadedDriver):
         return ExitStatus(1, self._failure("launch-error", message, advice))
 
     def _failure(self, kind: str, message: str, advice: str) -> Failure:
-        output = self._output()
+        output = slurm_output(self.run)
         message = " ".join([message, *output.splitlines()[:1]])
         return Failure(kind, message, advice, traceback=output)
-
-    def _output(self) -> str:
-        return bytes_of(self._log).decode(errors="replace")[-8000:]

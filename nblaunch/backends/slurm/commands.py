@@ -1,21 +1,38 @@
-"""Slurm's own commands: submit a job, query its state, and cancel it."""
+"""Slurm's own commands: submit a job, query its state, and requeue or cancel it."""
 
 import contextlib
+import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nblaunch.errors import LaunchError
-from nblaunch.system.log import log_failure, logger
+from nblaunch.launchers.slurm import parse_duration
+from nblaunch.system.log import log_failure
 
 FORGOTTEN = "FORGOTTEN"  # the controller drops a job some minutes after its end
 _TIMEOUT = 120.0
+# A user's defaults would hide a job from squeue, change its times, or make scancel ask.
+_USER_DEFAULTS = ("SQUEUE_", "SCANCEL_", "SLURM_TIME_FORMAT")
+_CLOCK_FIELDS = "State:30,RestartCnt,PreemptTime:30,TimeLimit,TimeLeft,Reason"
 
 
 @dataclass(frozen=True)
 class SlurmJobState:
     state: str
     reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocationClock:
+    """What the controller knows of the end of a job's allocation."""
+
+    state: str
+    reason: str
+    restarts: int
+    was_preempted: bool
+    time_limit: float  # in seconds; infinite if there is none
+    seconds_left: float
 
 
 @dataclass(frozen=True)
@@ -30,17 +47,28 @@ class SlurmClient:
             raise LaunchError(f"sbatch submitted no job. {answer}")
         return job
 
-    def query(self, job: str) -> SlurmJobState | None:
-        """None while the controller does not answer."""
-        try:
-            line = self._run("squeue", "--noheader", "--states=all", "--format=%T %r", "-j", job)
-        except LaunchError as error:
-            if "Invalid job id" not in str(error):
-                logger.warning("Could not query Slurm: %s", error)
-                return None
-            line = ""
-        state, _, reason = line.rpartition("\n")[2].partition(" ")
-        return SlurmJobState(state or self._accounted(job), reason)
+    def own_jobs(self) -> dict[str, SlurmJobState] | None:
+        """All of the user's jobs that the controller still knows. None if it does not answer."""
+        with log_failure("query Slurm", LaunchError):
+            lines = self._squeue("--all", f"--user={os.getuid()}", "--format=%i|%T|%r")
+            rows = (line.split("|", 2) for line in lines)
+            return {row[0]: SlurmJobState(*row[1:]) for row in rows if len(row) == 3}
+        return None
+
+    def clock(self, job: str) -> AllocationClock | None:
+        """None if the controller does not answer."""
+        with log_failure("query Slurm", LaunchError, ValueError, IndexError):
+            line = self._squeue(f"--Format={_CLOCK_FIELDS}", "-j", job)[-1]
+            state, restarts, preempted, limit, left, reason = line.split(maxsplit=5)
+            return AllocationClock(
+                state=state,
+                reason=reason,
+                restarts=int(restarts),
+                was_preempted=preempted[0].isdecimal(),
+                time_limit=parse_duration(limit),
+                seconds_left=parse_duration(left),
+            )
+        return None
 
     def details(self, job: str) -> str:
         return self._run("scontrol", "--details", "show", "job", job)
@@ -51,14 +79,19 @@ class SlurmClient:
             return True
         return False
 
-    def _accounted(self, job: str) -> str:
+    def requeue(self, job: str) -> None:
+        self._run("scontrol", "requeue", job)
+
+    def accounted_state(self, job: str) -> str:
         with contextlib.suppress(LaunchError, IndexError):  # not every cluster keeps accounts
             return self._run("sacct", "-nXP", "--format=State", "-j", job).split()[0]
         return FORGOTTEN
 
+    def _squeue(self, *flags: str) -> list[str]:
+        return self._run("squeue", "--noheader", "--states=all", *flags).splitlines()
+
     def _run(self, *command: str) -> str:
-        # A user's default filters would hide the job from squeue, or make scancel ask.
-        env = {k: v for k, v in self.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+        env = {k: v for k, v in self.environ.items() if not k.startswith(_USER_DEFAULTS)}
         try:
             done = subprocess.run(
                 command,

@@ -76,4 +76,8 @@ if sys.version_info >= (3, 10):  # noqa: UP036
         from nblaunch.rank.nested import report_if_launcher
 
         report_if_launcher()
+    elif "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ and "NBLAUNCH_RANK" not in os.environ:
+        from nblaunch.compat.torchrun import honor_shutdown_timeout
+
+        honor_shutdown_timeout()
 run_shadowed_hook()

@@ -30,6 +30,7 @@ MessageTimeout=60
 GresTypes=gpu
 {nodes}
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1
+PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=300
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
@@ -67,6 +68,16 @@ class Cluster(Network):
 
     def state(self, job):
         return self.ask("squeue", "-h", "-t", "all", "-o", "%T", "-j", job.status().slurm_job)
+
+    def preempt(self):
+        """Every job, by an urgent one that ends at once."""
+        whole = ("--nodes=2", "--exclusive", "--output=/dev/null")
+        self.ask("sbatch", "--partition=urgent", *whole, "--wrap=true")
+
+    def start_again(self, number, *changes):
+        """Wait until the job is requeued, and spare it the two minutes that Slurm holds it for."""
+        until(lambda: self.ask("squeue", "-h", "-o", "%T", "-j", number) == "PENDING")
+        self.ask("scontrol", "update", f"job={number}", *changes, "StartTime=now")
 
     def processes(self):
         return [process for node in self.machines.values() for process in node.processes()]

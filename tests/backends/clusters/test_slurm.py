@@ -1,16 +1,15 @@
 """Jobs through a real Slurm."""
 
-import contextlib
 import os
 import shlex
 import subprocess
 import sys
+import time
 
 import pytest
 
 import nblaunch
-from tests.backends.clusters.machines import require
-from tests.backends.clusters.slurmd import CLIENTS, NODES, Cluster
+from tests.backends.clusters.slurmd import NODES
 from tests.backends.clusters.training import (
     FAILING,
     SECRET,
@@ -23,25 +22,7 @@ from tests.kernels import Kernel
 from tests.speed import assert_a_slow_loader_is_found_and_profiled
 from tests.support import printed, until, write
 
-
-@pytest.fixture(scope="module")
-def running_cluster(tmp_path_factory):
-    require("slurmctld", "slurmd", "munged", "mungekey", *CLIENTS)
-    cluster = Cluster(tmp_path_factory.mktemp("slurm"))
-    with contextlib.closing(cluster), pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
-            patch.delenv(name)
-        patch.setenv("PATH", str(cluster.folder / "bin"), prepend=os.pathsep)
-        patch.setenv("SLURM_CONF", str(cluster.config))
-        yield cluster
-
-
-@pytest.fixture(autouse=True)
-def cluster(running_cluster):
-    yield running_cluster
-    running_cluster.ask("scancel", "--me")
-    running_cluster.await_idle()
-    until(lambda: not running_cluster.processes(), 30)
+pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def waiting_job(sbatch="--nodes 2"):
@@ -99,6 +80,7 @@ def test_a_rank_that_fails_is_named_and_ends_the_other_node(cluster):
 
 
 def test_a_queued_job_says_why_is_asked_about_gently_and_stops_by_scancel(cluster):
+    earlier = len(cluster.calls())
     first = waiting_job("--nodes 2 --exclusive")
     job = nblaunch.launch("wait.sh", slurm=True, time_limit=1)
     until(lambda: "(Resources)" in job.status().detail)
@@ -106,8 +88,18 @@ def test_a_queued_job_says_why_is_asked_about_gently_and_stops_by_scancel(cluste
     for each in (job, first):
         each.stop()
         assert (each.state, cluster.state(each)) == ("stopped", "CANCELLED")
-    asked = [call for call in cluster.calls() if call.endswith(f"%r -j {first.status().slurm_job}")]
-    assert len(asked) < 30
+    assert 0 < sum("--user" in call for call in cluster.calls()[earlier:]) < 30
+
+
+def test_one_squeue_call_serves_all_jobs(cluster):
+    script, earlier, began = write("wait.sh", WAITING), len(cluster.calls()), time.monotonic()
+    jobs = [nblaunch.launch(script, slurm=True, sbatch="--hold") for _ in range(8)]
+    until(lambda: all("(JobHeldUser)" in job.status().detail for job in jobs))
+    cluster.ask("scancel", "--me")
+    assert {job.wait().state for job in jobs} == {"stopped"}
+    calls = [call for call in cluster.calls()[earlier:] if call.startswith("squeue")]
+    assert all("--user" in call for call in calls)
+    assert len(calls) <= time.monotonic() - began + 1
 
 
 def test_stop_gives_each_node_one_sigterm_and_its_grace(cluster):
