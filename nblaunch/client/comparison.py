@@ -22,7 +22,7 @@ from nblaunch.store.records import Series
 if TYPE_CHECKING:
     from nblaunch.metrics.exact import ExactCurve, ExactMetrics
 
-_NO_PART_OF_THE_RUN = ("name", "wait", "output_dir")
+_NO_PART_OF_THE_RUN = ("name", "wait", "output_dir", "notify")
 _KEPT_CURVES = 50  # of so many ended jobs. Of the others, only the result is kept
 _READING = threading.Lock()  # a view ranks the jobs too, in a thread of its own
 
@@ -109,9 +109,6 @@ class Comparison(Viewable):
                 self._exact.pop(job, None)
         return result
 
-    def has_result(self, job: Job) -> bool:
-        return (job, self.metric) in self._results
-
     def without_effect(self) -> list[str]:
         """The options that differ between the jobs, but that some job has not taken."""
         return self._without_effect({job: self.result(job) for job in self.jobs})
@@ -133,7 +130,7 @@ class Comparison(Viewable):
         return code_diff(self.jobs)
 
     def _settings_of(self, job: Job) -> dict[str, Any]:
-        if job.manifest.plan.provisional and not self.has_result(job):
+        if job.manifest.plan.provisional and (job, self.metric) not in self._results:
             return _settings(job)  # a script's launcher call may still change its plan
         if job not in self._settings:
             self._settings[job] = _settings(job)

@@ -8,6 +8,7 @@ from nblaunch.client.job import Join
 from nblaunch.metrics.curves import MAX_POINTS, thin
 from nblaunch.metrics.history import Points, joined_points
 from nblaunch.metrics.names import find_name
+from nblaunch.spec.problems import count
 from nblaunch.store.records import Mark, Series, Summary
 
 
@@ -38,7 +39,7 @@ def describe_joins(joins: Sequence[Join]) -> str:
     writers = [join.writer.id for join in joins if join.writer]
     text = ""
     if writers:
-        more = f", and the {len(writers) - 1:,} before it" if writers[1:] else ""
+        more = f" and {count(len(writers) - 1, 'earlier job')}" if writers[1:] else ""
         text = f"Resumed from step {joins[0].steps.end:,}. The curves include job {writers[0]}"
         text += f"{more}. "
     if joins and (first := joins[-1]).why_not:

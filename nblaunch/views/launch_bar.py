@@ -63,7 +63,7 @@ def _write_button(submission: Submission, choices: Choices) -> Content:
     if not (typed := submission.typed_line):
         return None
     new = typed.with_choices(choices)
-    if Masker()(both := f"{typed.text}\n{new}") != both:
+    if Masker(submission.spec.options.notify)(both := f"{typed.text}\n{new}") != both:
         return None
     return tag("button.button.write", "Put in the cell", data_old=typed.text, data_new=new)
 

@@ -156,10 +156,11 @@ class Monitor(View):
             details.attempts(snapshot, ranks),
             plan,
         )
-        steerable = snapshot.alive and any(process.last(Steerable) for process in processes)
+        has_ranks = snapshot.alive and snapshot.state != "queued"  # as after a requeue
+        steerable = has_ranks and any(process.last(Steerable) for process in processes)
         slots: Slots = {
             "controls": join(self._board.more_button(), steerable and _lr_form(snapshot, ranks)),
-            "details": join(snapshot.alive and details.usage(self.job.run.nodes()), self._details),
+            "details": join(has_ranks and details.usage(self.job.run.nodes()), self._details),
         }
         if (picked := ([p.rank for p in processes], self._pane.tail.choice)) != self._picked:
             slots["picker"], self._picked = picker(processes, picked[1]), picked

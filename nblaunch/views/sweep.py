@@ -167,6 +167,15 @@ class SweepView(JobRowsView):
         best = point is self._report.best and (" ", tag("span.best", "best"))
         return join(swatch, tag("span", f"{point.number:,}", title=snapshot.name), best)
 
+    def _buttons(self, snapshot: JobSnapshot) -> Html:
+        if self._report.point_of(snapshot).is_waiting:  # which spares a file call for each
+            return join(button("Stop", "stop", snapshot.job.id), " ", self._opener(snapshot.job.id))
+        return super()._buttons(snapshot)
+
+    def _stop(self, job_id: str) -> None:
+        super()._stop(job_id)
+        self._points.watch(self._job(job_id))
+
     def _colour(self, snapshot: JobSnapshot) -> str:
         number = self._report.point_of(snapshot).number
         return GREY if snapshot.shown_state == "pruned" else _CURVES[(number - 1) % len(_CURVES)]

@@ -26,6 +26,7 @@ class PointState:
     state: str = ""  # as it is shown
     ended: float | None = None
     has_started: bool = False
+    is_result_read: bool = False
 
     @property
     def is_waiting(self) -> bool:
@@ -49,6 +50,7 @@ class SweepPoints:
         self.is_reading = False  # some results are still unread, so no point is known to be best
         self._status = Status()
         self._turns: deque[PointState] = deque()  # the waiting ones
+        self._watched: set[str] = set()
         self._settled = 0  # of the first points
 
     def status(self) -> Status:
@@ -77,7 +79,9 @@ class SweepPoints:
         self._status = self.sweep.status()  # first: if it has ended, so have its points
         is_over = self._status.state in ENDED and self.sweep.stored is not None
         for point in self.points:
-            if point.state == "lost" or (point.ended is None and (is_over or not point.is_waiting)):
+            may_change = is_over or not point.is_waiting or point.job.id in self._watched
+            may_be_adopted = point.state == "lost" and point.has_started
+            if may_be_adopted or (point.ended is None and may_change):
                 point.read()
         self._read_waiting()
         for job in self.sweep.jobs[len(self.points) :]:
@@ -85,15 +89,20 @@ class SweepPoints:
             self.points[-1].read()
             self._turns.append(self.points[-1])
 
+    def watch(self, job: Job) -> None:
+        """Reads a waiting point at each refresh from now on, as its end is expected."""
+        self._watched.add(job.id)
+
     def ranking(self, seconds: float = math.inf) -> Ranking:
         """It reads the results of ended points for about this long at most."""
         deadline, started = time.monotonic() + seconds, [p for p in self.points if p.has_started]
         self.is_reading = True
         for point in started:
-            if point.ended is not None and not self.sweep.has_result(point.job):
+            if point.ended is not None and not point.is_result_read:
                 if time.monotonic() > deadline:
                     return Ranking(None, {})
                 self.sweep.result(point.job)
+                point.is_result_read = True
         self.is_reading = False
         return self.sweep.ranking([point.job for point in started])
 

@@ -44,7 +44,7 @@ class SweepReport:
         if not (best := self.best):
             return
         for key, value in best.values.items():
-            yield self.safe_name(key), self.safe_name(option_text(key, value))
+            yield self.safe_name(key), self.safe_name(setting_text(key, value))
         value, step = self.ranking.scores[best.job], self.ranking.step
         step = self.sweep.result(best.job).step if step is None else step
         early = "" if best.state == "succeeded" else f" at step {step:,} ({best.state})"
@@ -56,6 +56,8 @@ class SweepReport:
 
     def messages(self) -> Iterator[tuple[str, str]]:
         status, note = self.points.status(), self.ranking.note
+        if self.best and self.ranking.step is None and self.points.is_alive:
+            note = ""  # that running points are not yet at the last step goes without saying
         found = [
             ("error" if status.state in ("failed", "lost") else "info", status.detail),
             *(("warning", text) for text in status.notes),
@@ -69,7 +71,9 @@ class SweepReport:
     def setting_columns(self) -> list[JobColumn]:
         def column(key: str) -> JobColumn:
             def cell(snapshot: JobSnapshot) -> str:
-                return snapshot.safe_name(_short(key, self.point_of(snapshot).values.get(key)))
+                return snapshot.safe_name(
+                    setting_text(key, self.point_of(snapshot).values.get(key))
+                )
 
             values = (point.values.get(key) for point in self.points.points)
             numeric = all(isinstance(value, int | float | None) for value in values)
@@ -81,7 +85,7 @@ class SweepReport:
         return result_columns(self.sweep, self.ranking)
 
 
-def _short(key: str, value: object) -> str:
+def setting_text(key: str, value: object) -> str:
     """A search gives a float all its digits."""
     text = option_text(key, value)
     return units.number(value) if isinstance(value, float) and len(text) > 8 else text

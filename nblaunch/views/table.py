@@ -19,6 +19,7 @@ from nblaunch.views.markup import Content, Html, button, join, message, tag
 from nblaunch.views.snapshot import MAX_NAME_LENGTH, JobSnapshot
 from nblaunch.views.sweep import SweepView
 from nblaunch.views.sweep_points import SweepPoints
+from nblaunch.views.sweep_report import setting_text
 from nblaunch.views.text import jobs_text
 from nblaunch.views.view import SlotDrawer, Slots, View
 
@@ -83,8 +84,7 @@ class JobTable(JobRowsView):
             yield self._sweep_cells(row, live)
             shown = [s for s in self._snapshots if s.job.manifest.sweep == row.sweep.id]
             for snapshot in shown:
-                name, *others = (column.cell(snapshot) for column in columns)
-                yield [tag("div.point", name), *others]
+                yield [_point_name(row.sweep, snapshot), *(c.cell(snapshot) for c in columns[1:])]
             if shown and (left := len(row.points) - len(shown)):
                 text = tag("div.point.muted", f"{left:,} more, in the sweep's view")
                 yield [text, *[""] * (len(columns) - 1)]
@@ -129,6 +129,12 @@ class JobTable(JobRowsView):
 
     def _show_more(self, _: None) -> None:
         self._limit += PAGE_SIZE
+
+
+def _point_name(sweep: Sweep, snapshot: JobSnapshot) -> Html:
+    values = sweep.values_of(snapshot.job).items()
+    text = snapshot.safe_name(" ".join(f"{key}={setting_text(key, v)}" for key, v in values))
+    return tag("div.point", text or snapshot.name, title=snapshot.name)
 
 
 def _shown_points(points: SweepPoints) -> list[Job]:

@@ -115,9 +115,7 @@ def test_a_chain_has_each_jobs_points_up_to_the_checkpoint_that_the_next_loaded(
     view = Monitor(third)
     assert curves(view.widget) == [tags(third)]
     assert view.widget.charts[0]["marks"] == [{"step": n, "label": "resumed"} for n in (3, 5)]
-    assert (
-        f"include job {second.id}, and the 1 before it" in Page(join(view.static_content()[0])).text
-    )
+    assert f"include job {second.id} and 1 earlier job" in Page(join(view.static_content()[0])).text
     view.act("charts", {"axis": "time", "by_rank": True})
     until(lambda: not view.is_reading)
     assert curves(view.widget) == [tags(third)]

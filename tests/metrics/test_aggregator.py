@@ -132,6 +132,24 @@ def test_a_second_launcher_call_goes_on_after_the_first(job, first):
     assert job.summary().marks == (Mark(3, "launch 2"),)
 
 
+def test_a_requeued_script_makes_its_launcher_calls_again(job):
+    job.start(launch=1)
+    job.print("epoch 1 step 1/2 loss 4.0\nepoch 1 step 2/2 loss 3.0\nepoch 2 step 1/2 loss 2.5\n")
+    job.start(launch=0, attempt=1)
+    job.start(launch=1, attempt=1)
+    job.print("epoch 2 step 1/2 loss 2.0\nepoch 2 step 2/2 loss 1.0\n")
+    assert job.points()["loss"] == {1: 4, 2: 3, 3: 2, 4: 1}
+    assert (job.summary().step, job.summary().marks) == (4, (Mark(3, "restart 1"),))
+
+
+def test_progress_is_that_of_the_launcher_call_that_began_last(job):
+    job.start(launch=1)
+    job.log({1: 4.0, 50: 3.0}, rank=1)
+    job.start(launch=0, attempt=1)
+    job.log({1: 2.0, 2: 1.0})
+    assert job.summary().step == 2
+
+
 def test_a_change_that_every_rank_reports_is_one_mark(job):
     for rank in (0, 1):
         job.report("changed", rank, step=5, values={"lr": 0.01})

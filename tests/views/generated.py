@@ -88,9 +88,9 @@ class Generated:
     def job(self):
         return nblaunch.attach(self.id)
 
-    def start(self, rank, node=0, attempt=0):
+    def start(self, rank, node=0, attempt=0, launch=0):
         place = {"host": f"node{node:03}", "node": node, "local_rank": 0}
-        rest = {"pid": 0, "born": 0, "launch": 0, "log_offset": 0, "metrics_offset": 0}
+        rest = {"pid": 0, "born": 0, "launch": launch, "log_offset": 0, "metrics_offset": 0}
         self.event(rank, "started", attempt=attempt, **place, **rest)
 
     def event(self, rank, kind, **fields):

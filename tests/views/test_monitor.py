@@ -1,4 +1,5 @@
 import math
+import re
 import shutil
 import time
 from pathlib import Path
@@ -191,6 +192,37 @@ def test_each_attempt_is_listed(generate):
     text = page(Monitor(run.job)).text
     assert "attempt 2" in text
     assert text.index("Rank 1: ValueError: bad batch") < text.index(" 40 running")
+
+
+def test_a_job_that_is_queued_again_keeps_its_curve_and_says_how_each_attempt_ended(generate):
+    run = generate(steps=100)
+    run.summary(series("loss", [2.0, 1.0]), rate=5.0)
+    use = Usage(cpu_percent=98, memory_bytes=2**29)
+    write_record(run.run.node_file(0), NodeReport(host="a", usage={0: use}))
+    for rank in (0, 1):
+        run.event(rank, "saved-before-end", step=1, error="no space" * rank)
+        run.start(rank, attempt=1)
+        run.event(rank, "steerable")
+    run.event(0, "saved-before-end", step=2)
+    run.status(state="queued")
+    assert "saved step" not in page(Monitor(run.job)).text
+    run.event(1, "saved-before-end", step=2)
+    monitor = Monitor(run.job)
+    shown = page(monitor)
+    assert curves(monitor.widget) == [[2.0, 1.0]] and "step 2 / 100" in shown.text
+    assert "saving step 1 failed: no space" in shown.text and "saved step 2" in shown.text
+    assert not any(word in shown.text for word in ("ETA", "speed", "Resources", "learning rate"))
+    assert "stop" in shown.actions
+
+
+def test_a_requeued_scripts_attempts_are_listed_in_the_order_of_their_starts(generate):
+    run = generate(nproc=1)
+    run.start(0, launch=1)
+    run.start(0, attempt=1)
+    rows = re.findall(
+        r" (\d) (\d) \w+ \d+ [\d:]+  ([a-z]+)", page(Monitor(run.job), "details").text
+    )
+    assert rows == [("1", "1", "ended"), ("2", "1", "restarted"), ("1", "2", "running")]
 
 
 def test_each_ranks_usage_is_listed(generate):

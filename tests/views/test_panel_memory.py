@@ -1,5 +1,7 @@
 """A cell's choices and its waiting script, in a real kernel."""
 
+import socket
+
 import pytest
 
 import nblaunch
@@ -9,6 +11,7 @@ from nblaunch.notebook.magics import _typed_line
 from nblaunch.spec.line import read_line
 from nblaunch.spec.options import MAGICS
 from tests.support import until, write
+from tests.views.pages import Page
 
 BODY = "dropout = {}\nprint(dropout)"
 FIRST = BODY.format(0.1)
@@ -77,3 +80,34 @@ def test_no_script_waits_for_a_panel_that_is_gone(kernel):
 def test_choices_are_written_into_the_line_as_it_was_typed(typed, choices, written):
     line = read_line(words.split(typed, {"x": 1}), MAGICS, launcher_arity)
     assert _typed_line(typed, line).with_choices(choices) == written
+
+
+def test_the_job_options_reach_a_launch_and_the_notify_url_reaches_no_output(kernel, folder):
+    pytest.importorskip("apprise")
+    with socket.socket() as unused:  # bound, and not listening
+        unused.bind(("127.0.0.1", 0))
+        url = f"json://127.0.0.1:{unused.getsockname()[1]}/hush-hush"
+        kernel.run(f"url = {url!r}")
+        for given, can_write in (("{url}", True), (f" {url}", False)):
+            line = f"--devices cpu --hang-timeout 10m --notify {given}"
+            run_cell(kernel, line)
+            kernel.run(CHOOSE.format({"lr": "0.5"}))
+            shown = run_cell(kernel, line)
+            assert "--lr 0.5" in shown and "--hang-timeout" in shown and "--notify" in shown
+            controls = Page(kernel.value("p._line.controls")).all("button")
+            written = [button["data-new"] for button in controls if "data-new" in button]
+            assert [f"{line} --lr 0.5" in text for text in written] == [True] * can_write
+        sent = kernel.run("p.launch(); p.job.wait(); display(p)").messages
+        options = kernel.value("((o := p.job.spec.options).hang_timeout, o.notify)")
+        assert options == (600, (url,))
+    states = kernel.value("repr(__import__('ipywidgets').Widget.get_manager_state())")
+    outputs = [each["content"] for each in sent]
+    files = [f.read_bytes() for f in folder.parent.glob("home/**/*") if f.is_file()]
+    assert files and "hush-hush" not in f"{states}{outputs}{files}"
+
+
+def test_requeue_stays_on_the_line_of_a_panel(kernel):
+    run_cell(kernel, "--slurm --requeue")
+    kernel.run(CHOOSE.format({"lr": "0.5"}))
+    assert {"--requeue", "--lr"} <= set(run_cell(kernel, "--slurm --requeue").split())
+    assert kernel.value("p._form.options.requeue")

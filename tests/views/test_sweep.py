@@ -132,17 +132,17 @@ def test_a_large_sweep_shows_a_page_and_reads_few_of_its_points_again(generate, 
 def test_the_table_of_jobs_folds_a_sweeps_points_under_it(search, generate):
     generate("alone")
     table = JobTable(nblaunch.jobs())
-    assert "4 / 8 points" in page(table).text and "train lr" not in page(table).text
+    assert "4 / 8 points" in page(table).text and "lr=" not in page(table).text
     _, alone, sweep = describe(nblaunch.jobs()).splitlines()
     assert alone.startswith("alone") and sweep.startswith("search (sweep)")
     press(table, "unfold")
-    assert page(table).text.count("train lr") == 5 and "same=1 pruned" in page(table).text
+    assert page(table).text.count("lr=") == 5 and "same=1 pruned" in page(table).text
     press(table, "open", 1)
     assert "Best so far" in table.root.children[1].children[0].head
     press(table, "stop", 1)
     assert STOP.is_made(search.folder)
     press(table, "unfold")
-    assert "train lr" not in page(table).text
+    assert "lr=" not in page(table).text
 
 
 def test_names_and_values_stay_text(generate):
