@@ -12,7 +12,14 @@ from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.spec.arithmetic import BATCH
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
-from nblaunch.store.events import Changed, Noticed, RankEvents, Restored
+from nblaunch.store.events import (
+    CanSave,
+    Changed,
+    Noticed,
+    OptionsUsed,
+    RankEvents,
+    Restored,
+)
 
 _COMPARED = {
     "world_size": "world size",
@@ -28,7 +35,21 @@ _PAST_THE_PEAK = 0.9  # a curve that has fallen to this share of its highest rat
 _NOT_RESUMED = (
     "--resume was given, but no checkpoint and no optimizer state was loaded before the first "
     "step, so the training has started again. Check --output-dir. A plain loop has to load its "
-    "own checkpoint, as nblaunch.config().restore() does, and Lightning needs fit(ckpt_path=…)."
+    "own checkpoint, as nblaunch.config().restore() does."
+)
+_CANNOT_SAVE = (
+    "This job cannot save when its end is announced, so it loses what it has trained since its own "
+    "last checkpoint. "
+)
+_HOW_TO_SAVE = (
+    "Trainer and Lightning save by themselves. In a plain loop, write `start = nblaunch.config()."
+    "restore(model=model, optimizer=optimizer)` and `for step in range(start, steps)`."
+)
+_NO_HOOKS = "Leave out --no-hooks, or call nblaunch.config().save() in the loop."
+_STARTS_AGAIN = "A new allocation starts from the beginning, unless the program resumes by itself."
+_NO_RESTORE = (
+    "The program saves with cfg.save(), but has not called cfg.restore(), so after a requeue it "
+    "starts from the beginning. Call restore() before the loop, whether or not --resume was given."
 )
 
 
@@ -64,6 +85,7 @@ def find_notices(
         "ranks-not-synchronised": apart,
         "same-batches": replicas.same_batches(training.processes),
         "not-resumed": options.resume and _has_not_resumed(training) and _NOT_RESUMED,
+        "cannot-save": _cannot_save(training, options, ranks, has_trained),
         "slow-rank": are_joined and bottlenecks.slow_rank(training.timings),
         "input-bound": bottlenecks.input_bound(training.timings),
     }
@@ -79,6 +101,26 @@ def _has_not_resumed(training: TrainingReports) -> bool:
     restored = any(process.last(Restored) for process in training.processes)
     resumed = any(observation.resumed for observation in training.observations)
     return bool(training.observations) and not restored and not resumed
+
+
+def _cannot_save(
+    training: TrainingReports, options: Options, ranks: RankEvents, has_trained: bool
+) -> str:
+    """A plain --slurm job has only a note, which its rank reports."""
+    if not (options.time_limit or options.requeue):
+        return ""
+    processes = training.processes or ranks.latest()
+    if found := [event for process in processes if (event := process.last(CanSave))]:
+        resumes = any(event.resumes for event in found)
+        return _NO_RESTORE if options.requeue and not resumes else ""
+    if not training.observations:  # the rank decides at its first step, which may be yet to come
+        used = {name for _, event in ranks.every(OptionsUsed) for name in event.names}
+        summary = training.run.summary()
+        has_metrics = has_trained and summary and summary.series
+        if not has_metrics or ("resume" in used and not options.no_hooks):
+            return ""
+    fix = _NO_HOOKS if options.no_hooks else _HOW_TO_SAVE
+    return _CANNOT_SAVE + (f"{_STARTS_AGAIN} {fix}" if options.requeue else fix)
 
 
 def _differences(plan: Plan, training: TrainingReports, excused: Collection[str]) -> str:

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from nblaunch.compat.stdlib import run_exit_functions
 from nblaunch.errors import LaunchError
@@ -75,7 +75,7 @@ class AnnouncedEnd:
         An exception would run the program's `finally` blocks, which may save again.
         """
         received: list[int] = []
-        handlers = {
+        handlers: dict[int, Any] = {
             signal.SIGTERM: lambda number, _: received.append(number),
             signal.SIGCHLD: signal.SIG_DFL,  # torch's handler raises when a loader's worker ends
         }

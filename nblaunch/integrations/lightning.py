@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from nblaunch.errors import OptionError
+from nblaunch.integrations import lightning_checkpoints
 from nblaunch.integrations.context import RankContext
 from nblaunch.integrations.models import world_size
 from nblaunch.integrations.patching import before, hook
@@ -34,6 +35,7 @@ _DEFAULTS = {
 def install_for_trainer(module: ModuleType) -> None:
     callback = _callback_class(module.Callback)
     before(module.Trainer, "__init__", functools.partial(_apply_to_trainer, callback))
+    lightning_checkpoints.install(module)
 
 
 def install_for_fabric(module: ModuleType) -> None:
@@ -131,6 +133,7 @@ def _callback_class(base: Any) -> Any:
 
         def on_train_start(self, trainer: Any, module: Any) -> None:
             _begin(self, trainer, module)
+            lightning_checkpoints.load_position(trainer)
 
         def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
             _log(self, trainer, after_batch=True)

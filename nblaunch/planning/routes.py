@@ -23,7 +23,11 @@ _BY_METHOD = {
 }
 # A framework's name, the sets of words that show it in the code, and the options that it takes.
 _FRAMEWORKS = (
-    ("Lightning's Trainer", [{"lightning", "trainer"}], (*_SETUP, "grad_accum", "steps", "epochs")),
+    (
+        "Lightning's Trainer",
+        [{"lightning", "trainer"}],
+        (*_SETUP, "grad_accum", "steps", "epochs", "resume"),
+    ),
     (
         TRAINER,
         [{"trainingarguments"}, {"transformers", "trainer"}, {"trl", "trainer"}],

@@ -13,6 +13,7 @@ import linecache
 import operator
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +26,10 @@ from nblaunch.integrations.context import RankContext
 from nblaunch.training.loop_source import Site, Source, StepLoop, find_step_loop, stale_object
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = {"torch", "accelerate", "deepspeed", *sys.stdlib_module_names}
+_LIBRARIES = {
+    *("torch", "accelerate", "deepspeed", "transformers", "lightning", "pytorch_lightning"),
+    *sys.stdlib_module_names,
+}
 
 _NO_LOOP = (
     "its training loop is not of the form `start = cfg.restore(…)`, `for step in range(start, N)`"
@@ -185,7 +189,9 @@ def _trace_nothing(*_: Any) -> None:
 
 def _read(file: str, frame: FrameType) -> Source | None:
     try:
-        return Source("".join(linecache.getlines(file, frame.f_globals)))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python has warned of its syntax already
+            return Source("".join(linecache.getlines(file, frame.f_globals)))
     except (SyntaxError, ValueError, RecursionError):
         return None
 

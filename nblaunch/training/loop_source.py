@@ -7,8 +7,10 @@ has stepped, and the next batch has not been drawn. No other point is known to b
 from __future__ import annotations
 
 import ast
+import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 _LOOPS = (ast.For, ast.While)
@@ -33,10 +35,19 @@ class Source:
             yield node
 
     def loops_around(self, node: ast.AST) -> list[Loop]:
-        return [each for each in self.around(node) if isinstance(each, _LOOPS)]
+        """Those that repeat it, which a `for` does not do with its own header."""
+        chain = [node, *self.around(node)]
+        pairs = itertools.pairwise(chain)
+        return [each for inner, each in pairs if isinstance(each, _LOOPS) and inner in each.body]
 
     def scope_of(self, node: ast.AST) -> ast.AST:
         return list(self.around(node))[-1]
+
+    def assignments(self, node: ast.AST, text: str, before: float = math.inf) -> list[ast.stmt]:
+        """Those to a variable in the function or module that has `node`, other than constants."""
+        scope = self.scope_of(node)
+        found = (each for each in _assignments(scope, text) if self.scope_of(each) is scope)
+        return [each for each in found if each.lineno < before and not _is_constant(each)]
 
     def calls_at(self, line: int) -> list[ast.Call]:
         calls = (node for node in self._parents if isinstance(node, ast.Call))
@@ -66,13 +77,16 @@ class Site:
     source: Source
     line: int
 
+    @property
+    def call(self) -> ast.Call | None:
+        return next(iter(self.source.calls_at(self.line)), None)
+
     def call_of(self, method: str) -> ast.Call | None:
         return next((c for c in self.source.calls_at(self.line) if _name_of(c) == method), None)
 
     def loops(self) -> list[Loop]:
         """The innermost first."""
-        calls = self.source.calls_at(self.line)
-        return self.source.loops_around(calls[0]) if calls else []
+        return self.source.loops_around(call) if (call := self.call) else []
 
 
 @dataclass(frozen=True)
@@ -91,14 +105,13 @@ class StepLoop:
 
 def find_step_loop(stack: Sequence[Site], restore: Sequence[Site]) -> StepLoop | None:
     """The stacks are those of an optimizer's step and of `cfg.restore`, the innermost first."""
-    start = _start_of(restore)
     around_restore = {loop for site in restore for loop in site.loops()}
     loops = [(depth, loop) for depth, site in enumerate(stack) for loop in site.loops()]
     loops = [(depth, loop) for depth, loop in loops if loop not in around_restore]
     for depth, loop in loops:
         # The position in an outer loop would be lost, unless the program takes care of that.
-        is_outermost = loop is loops[-1][1]
-        found = _from_restore(stack[depth].source, loop, start) if start and is_outermost else None
+        start = _start_in(stack[depth:], loop, restore) if loop is loops[-1][1] else None
+        found = _from_restore(stack[depth].source, loop, start) if start else None
         found = found or _from_save(stack[depth], loop)
         if found and loop.body[0].lineno > loop.lineno:
             return StepLoop(depth, loop, *found)
@@ -139,7 +152,8 @@ class _Start:
 
     text: str
     added: int
-    statement: ast.AST
+    source: Source
+    statement: ast.stmt
 
 
 def _start_of(restore: Sequence[Site]) -> _Start | None:
@@ -153,35 +167,67 @@ def _start_of(restore: Sequence[Site]) -> _Start | None:
             method = getattr(site.source.scope_of(call), "name", "")
             continue
         if isinstance(statement, ast.For):
-            return _Start(_text(call), 0, statement)
+            return _Start(_text(call), 0, site.source, statement)
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             value, added = _split_sum(statement.value)
             target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
             if value is call and _is_variable(target):
-                return _Start(_text(target), added, statement)
+                return _Start(_text(target), added, site.source, statement)
         return None
     return None
 
 
+def _start_in(stack: Sequence[Site], loop: Loop, restore: Sequence[Site]) -> _Start | None:
+    """The same where the loop begins, if it has come there unchanged. `stack[0]` has the loop."""
+    if not (start := _start_of(restore)):
+        return None
+    scopes = [site.source.scope_of(site.call or loop) for site in stack]
+    home = start.source.scope_of(start.statement)
+    if home not in scopes and _is_changed(start.source, start.statement, start, math.inf):
+        return None
+    for depth in reversed(range(scopes.index(home) + 1 if home in scopes else len(stack))):
+        site, scope = stack[depth], scopes[depth]
+        if scope is not home and isinstance(scope, ast.FunctionDef):
+            call = stack[depth + 1].call_of(scope.name) if stack[depth + 1 :] else None
+            start = replace(start, text=_passed_as(start.text, call, scope))
+        if _is_changed(site.source, site.call or loop, start, site.line if depth else loop.lineno):
+            return None
+    return start
+
+
+def _is_changed(source: Source, node: ast.AST, start: _Start, before: float) -> bool:
+    is_home = source is start.source and source.scope_of(node) is source.scope_of(start.statement)
+    changes = source.assignments(node, start.text, before)
+    return any(not is_home or change.lineno > start.statement.lineno for change in changes)
+
+
+def _passed_as(text: str, call: ast.Call | None, function: ast.FunctionDef) -> str:
+    """A variable's name inside a function. Empty if a parameter of another value hides it."""
+    names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
+    names = names[1:] if names[:1] == ["self"] else names
+    passed = dict(zip(names, call.args, strict=False)) if call else {}
+    passed |= {k.arg: k.value for k in call.keywords if k.arg} if call else {}
+    is_hidden = text in (*names, *(each.arg for each in function.args.kwonlyargs))
+    return next((n for n, value in passed.items() if _text(value) == text), text * (not is_hidden))
+
+
 def _from_restore(source: Source, loop: Loop, start: _Start) -> tuple[str, int] | None:
     """For `for step in range(start, N)`, and for a counter that begins at `start`."""
-    scope = source.scope_of(loop)
     if counted := _counted(loop):
-        variable, first = counted
-        value, added = _split_sum(first)
-        if _text(value) == start.text and _is_only_set_by(scope, start.text, start.statement):
-            return variable, 1 - added - start.added
-    copies = {
-        _text(node.targets[0]): node
-        for node in ast.walk(scope)
-        if isinstance(node, ast.Assign) and _text(node.value) == start.text
-    }
-    if not _is_only_set_by(scope, start.text, start.statement):
-        copies = {}
-    for counter, statement in {start.text: start.statement, **copies}.items():
-        is_increased = any(_increase(node, counter) for node in _assignments(source.tree, counter))
-        is_counter = is_increased and _is_only_set_by(scope, counter, statement, loop)
-        if is_counter and _ends_by(loop, counter):
+        value, added = _split_sum(counted[1])
+        if _text(value) == start.text:
+            return counted[0], 1 - added - start.added
+    copies = [
+        _text(node.targets[0])
+        for node in ast.walk(source.scope_of(loop))
+        if isinstance(node, ast.Assign)
+        and _text(node.value) == start.text
+        and source.assignments(loop, _text(node.targets[0]), before=loop.lineno) == [node]
+    ]
+    for counter in (start.text, *copies):
+        rises = any(_increase(node, counter) for node in _assignments(source.tree, counter))
+        only_rises = rises and all(_increase(node, counter) for node in _assignments(loop, counter))
+        if only_rises and _ends_by(loop, counter, start.text):
             return counter, -start.added
     return None
 
@@ -236,16 +282,17 @@ def _counted(loop: Loop) -> tuple[str, ast.expr] | None:
     return None
 
 
-def _ends_by(loop: Loop, counter: str) -> bool:
+def _ends_by(loop: Loop, counter: str, start: str) -> bool:
+    """Whether the counter decides how much is left to do."""
+    if isinstance(loop, ast.While) and isinstance(loop.test, ast.Constant):
+        return bool(_assignments(loop, counter))
+    header = loop.test if isinstance(loop, ast.While) else loop.iter
     exits = (
         node.test
         for node in ast.walk(loop)
         if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Break | ast.Return)
     )
-    if isinstance(loop, ast.While):
-        is_endless = isinstance(loop.test, ast.Constant) and bool(_assignments(loop, counter))
-        return is_endless or _mentions(loop.test, counter)
-    return any(_mentions(test, counter) for test in exits)
+    return _mentions(header, start) or any(_mentions(test, counter) for test in (header, *exits))
 
 
 def _is_prepared(source: Source, save: ast.Call, text: str) -> bool:
@@ -275,17 +322,6 @@ def _assignments(tree: ast.AST, text: str) -> list[ast.stmt]:
             if any(isinstance(getattr(p, "ctx", 0), ast.Store) and _text(p) == text for p in parts):
                 found.append(node)
     return list(found)
-
-
-def _is_only_set_by(scope: ast.AST, text: str, own: ast.AST, loop: Loop | None = None) -> bool:
-    """Apart from a default, such as `start = 0` on an earlier line, and increases in `loop`."""
-    in_loop = _assignments(loop, text) if loop else []
-    return all(
-        node is own
-        or (node in in_loop and _increase(node, text))
-        or (_is_constant(node) and node.lineno < getattr(own, "lineno", 0))
-        for node in _assignments(scope, text)
-    )
 
 
 def _is_constant(statement: ast.AST) -> bool:

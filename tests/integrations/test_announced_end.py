@@ -1,35 +1,34 @@
 """When the end is announced all ranks save at one step, and a next attempt gives the same bits."""
 
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
 
-from nblaunch.store.announcing import announce_end, last_save
+from nblaunch.store.announcing import last_save
 from nblaunch.store.events import SavedBeforeEnd
 from nblaunch.store.requests import END
 from tests.cells import kinds, run_cell, start_cell, succeeded
-from tests.support import TIMEOUT, rank_processes, until
+from tests.support import living, rank_processes, until
 
-# `tick` makes the first attempt announce the end itself, so that no test depends on timing.
+# The ranks announce the end themselves and look for it at every step, so nothing depends on time.
 COMMON = """
 import os, pathlib, random, time, torch, nblaunch
 from torch import nn
 from torch.utils.data import DataLoader
+from nblaunch.integrations import steering
 from nblaunch.store.announcing import announce_end
 from nblaunch.store.events import run_folder
 
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 rank, ticks = int(os.environ["RANK"]), 0
+steering._CHECK_INTERVAL = 0
 
 def tick():
     global ticks
     ticks += 1
-    if attempt < int(os.environ.get("ENDS", 0)):
-        if ticks == int(os.environ.get("AT", 3)):
-            announce_end(run_folder())
-        time.sleep(0.6 * (ticks <= int(os.environ.get("AT", 3)) + 1))  # so that each step is checked
+    if attempt < int(os.environ.get("ENDS", 0)) and ticks == int(os.environ.get("AT", 3)):
+        announce_end(run_folder())
 
 torch.manual_seed(0)
 rows = torch.randn(48, 4)
@@ -47,14 +46,19 @@ def saved(job):
     return answers.pop().step
 
 
+def restart(job):
+    attempt = job.ranks().latest()[0].attempt
+    END.path(job.run).unlink()
+    rank_processes(job)[0].kill()
+    until(lambda: job.ended or [p.attempt for p in job.ranks().latest()] == [attempt + 1] * 2)
+
+
 def interrupted(source, ends=1, at=3, **options):
     """Runs a cell whose ranks are killed each time that they have saved. Returns those steps."""
     job, steps = start_cell(source, max_restarts=ends, env={"ENDS": ends, "AT": at}, **options), []
-    for attempt in range(ends):
-        until(lambda: job.ended or {p.attempt for p in job.ranks().latest()} == {attempt})  # noqa: B023
+    for _ in range(ends):
         steps.append(saved(job))
-        END.path(job.run).unlink()
-        rank_processes(job)[0].kill()
+        restart(job)
     return succeeded(job), steps
 
 
@@ -89,7 +93,7 @@ net.state_dict(), seen
 
 def test_a_plain_loop_that_only_restores_ends_with_the_same_bits():
     job, steps = interrupted(COMMON + LOOP, ends=2, time_limit="1h")
-    assert 3 <= steps[0] <= 4 and 3 <= steps[1] - steps[0] <= 4
+    assert steps == [3, 6]
     assert_same_bits(job, run_cell(COMMON + LOOP))
     assert list(job.metrics().index) == list(range(20))
     assert job.notices == []
@@ -128,3 +132,87 @@ def test_a_trainer_that_saves_nothing_itself_ends_with_the_same_bits():
     assert_same_bits(job, run_cell(COMMON + TRAINER))
     assert list(job.metrics()["eval_loss"].dropna().index) == [6, 12, 18]
     assert job.notices == []
+
+
+LIGHTNING = """
+import lightning as L
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = net
+        self.register_buffer("average", torch.zeros(()))
+
+    def training_step(self, x, index):
+        tick()
+        return self.net(x).square().mean()
+
+    def on_train_batch_end(self, *_):  # which runs after every callback's
+        self.average = 0.9 * self.average + self.net[0].weight.detach().sum()
+
+    def validation_step(self, x, index):
+        self.log("val_loss", self.net(x).square().mean())
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+module = Module()
+trainer = L.Trainer(max_steps=14, logger=False)
+trainer.fit(module, DataLoader(rows, 4, shuffle=True), DataLoader(rows, 24))
+module.state_dict()
+"""
+
+
+@pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning")
+def test_lightning_ends_with_the_same_bits_after_a_restart_and_a_resume():
+    source = COMMON + LIGHTNING
+    job = start_cell(source, max_restarts=1, env={"ENDS": 2, "AT": 4}, output_dir="out")
+    assert saved(job) == 4
+    restart(job)
+    assert saved(job) == 8  # in the second epoch, after a checkpoint of Lightning's own
+    job.stop()
+    resumed = run_cell(source, resume=True, output_dir="out")
+    assert_same_bits(resumed, run_cell(source))
+    assert resumed.notices == []
+
+
+LEAVES = """
+import atexit, signal
+signal.signal(signal.SIGTERM, lambda *_: print("own handler"))
+atexit.register(print, "trackers flushed")
+cfg = nblaunch.config()
+model = cfg.wrap(net)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+batches = iter(DataLoader(rows, num_workers=1))
+try:
+    for step in range(40):
+        tick()
+        model(next(batches)).sum().backward()
+        optimizer.step()
+        nblaunch.log(step=step, done=step + 1)
+        if step % 5 == 0:
+            cfg.save(step + 1, model=net)
+finally:
+    print("after the loop")
+"""
+
+
+@pytest.mark.parametrize("no_hooks, step", [(False, 3), (True, 6)])
+def test_a_rank_that_has_saved_waits_and_then_runs_only_its_exit_functions(no_hooks, step):
+    job = start_cell(COMMON + LEAVES, env={"ENDS": 1}, no_hooks=no_hooks, stop_grace="2m")
+    assert saved(job) == step
+    assert len(living(rank_processes(job))) == 2
+    job.stop()
+    assert job.wait(60).state == "stopped"
+    logs = job.logs(rank=0) + job.logs(rank=1)
+    assert logs.count("trackers flushed") == 2
+    assert not [text for text in ("own handler", "after the loop", "Traceback") if text in logs]
+    assert job.metrics()["done"].max() == step
+
+
+def test_a_job_with_a_time_limit_and_no_way_to_save_says_so_at_its_first_step():
+    cell = "optimizer = torch.optim.SGD(net.parameters())\noptimizer.step()\ntime.sleep(600)"
+    job = start_cell(COMMON + cell, time_limit="1h", nproc=1)
+    assert until(lambda: kinds(job)) == ["cannot-save"]
+    assert "restore(model=model" in job.notices[0].message
