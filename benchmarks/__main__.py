@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import memory, overhead, recording, startup, viewing
+from benchmarks import idling, memory, overhead, recording, startup, viewing
 from benchmarks.rows import HEADER
 
 GROUPS = {
@@ -25,6 +25,7 @@ GROUPS = {
     "flood": viewing.flood,
     "search": viewing.search,
     "ranks": viewing.many_ranks,
+    "idle": idling.file_calls,
     "estimate": memory.accuracy,
     "estimate-7b": memory.large_model,
 }

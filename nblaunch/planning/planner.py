@@ -166,6 +166,7 @@ class _Planner:
             gpu_uuids={gpu.id: gpu.uuid for gpu in placement.gpus if gpu.uuid},
             takes_all_gpus=placement.takes_all_gpus,
             loopback=loopback,
+            restarts=(engine.can_restart and engine.get_int("max_restarts")) or 0,
             output_dir=output_dir,
             dialect=self.dialect.name if self.dialect else None,
             carried=tuple(carried),

@@ -45,6 +45,7 @@ class Plan(Training):
     gpu_uuids: dict[str, str] = field(default_factory=dict)  # by those names, where they are known
     takes_all_gpus: bool = False  # the user listed them, so the job gets them all
     loopback: bool = False  # the launcher is handed a socket that is bound to 127.0.0.1
+    restarts: int = 0  # how often the launcher starts failed ranks again
     output_dir: str | None = None
     dialect: str | None = None
     own: dict[str, Any] = field(default_factory=dict)  # the code's values for options, where read

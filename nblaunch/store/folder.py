@@ -151,11 +151,10 @@ class RunFolder:
         return sorted((cast(HookFile, m[1]), int(m[2]), int(m[3]), int(m[4] or 0)) for m in found)
 
     def streams(self) -> list[str]:
-        return [
-            f"{kind}-{number}"
-            for kind in ("script", "launcher", "rank")
-            for number in self._numbered("logs", rf"{kind}-(\d+)\.log")
-        ]
+        kinds = ("script", "launcher", "rank")
+        found = self._matches("logs", rf"({'|'.join(kinds)})-(\d+)\.log")
+        found.sort(key=lambda match: (kinds.index(match[1]), int(match[2])))
+        return [f"{match[1]}-{int(match[2])}" for match in found]
 
     def manifest(self) -> Manifest:
         try:

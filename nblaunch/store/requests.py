@@ -65,12 +65,21 @@ class EndRequest:
     serial: int
 
 
+@dataclass(frozen=True)
+class KillRequest:
+    """Each node should kill its ranks of this attempt, so that its launcher starts them again."""
+
+    launch: int
+    attempt: int
+
+
 STEP_MARK = "nblaunch: end of a step"  # in a trace, before and after each step that was asked for
 
 STOP = RequestFile("stop", str)  # the reason, which may be empty
 SET = RequestFile("set", NewValues)
 PROFILE = RequestFile("profile", ProfileRequest)
 END = RequestFile("end", EndRequest)
+KILL = RequestFile("kill", KillRequest)
 STACKS = RequestFile("stacks", str)  # a token that sorts by time
 
 

@@ -7,6 +7,7 @@ import traceback
 from dataclasses import replace
 
 from nblaunch.backends.base import TICK, Backend, ExitStatus
+from nblaunch.backends.notifying import notify_end
 from nblaunch.backends.payload import JobPayload
 from nblaunch.errors import Failure, LaunchError
 from nblaunch.spec.masking import known_secrets
@@ -15,11 +16,15 @@ from nblaunch.store.job import Fingerprints
 from nblaunch.store.records import EXIT_STOPPED, EXIT_TIME_LIMIT
 from nblaunch.store.requests import STOP
 from nblaunch.supervisor.state import StateMachine
+from nblaunch.supervisor.time_limit import JobClock, TimeLimit
 from nblaunch.system.log import log_failure, logger
+from nblaunch.system.polling import CHANGES, Poller
 from nblaunch.system.processes import ProcessId
 from nblaunch.system.wakeup import WakeUpTimer
 
 _HEARTBEAT_EVERY = 5.0
+_STOP_EVERY = 1.0  # for a request from another host, of which there is no signal
+_EXIT_CODES = {"time-limit": EXIT_TIME_LIMIT, "hang": 1}  # whatever the launcher's was
 
 
 class Supervisor:
@@ -30,7 +35,10 @@ class Supervisor:
         self._payload, self._run = payload, payload.run
         self._wake_up = WakeUpTimer()  # Stop and the time limit need this process to run
         self._id = ProcessId.of(os.getpid())
-        self._machine = StateMachine(payload.run, _masker(payload))
+        self._mask = _masker(payload)
+        self._machine, self._clock = StateMachine(payload.run, self._mask), JobClock()
+        CHANGES.watch(self._run.active_folders(), remote_writers=payload.spec.options.slurm)
+        self._for_stop = Poller(_STOP_EVERY)
         self._driver = backend.drive(payload)
         self._next_heartbeat = 0.0
         self._stopped_because = ""
@@ -41,14 +49,21 @@ class Supervisor:
     def run(self) -> None:
         exit_status = self._poll()
         # Only now, so that the launcher does not wait for the metrics' readers to load.
+        from nblaunch.supervisor.hang_timeout import HangTimeout
         from nblaunch.supervisor.observer import Observer
+        from nblaunch.supervisor.trouble import TroubleReporter
 
         self._observer = Observer(self._payload)
+        self._time_limit = TimeLimit(self._payload, self._observer.events)
+        self._hang_timeout = HangTimeout(self._payload, self._observer, self._mask)
+        self._trouble = TroubleReporter(self._payload, self._observer)
         while exit_status is None:
             began = time.process_time()
             self._update_status()
             self._heartbeat()
-            if self._observer.read_output(self._machine.status, TICK):
+            caught_up = self._observer.read_output(self._machine.status, TICK)
+            self._check_limits()
+            if caught_up:
                 # However many ranks there are to watch, leave the cores to them.
                 time.sleep(min(1.0, max(TICK, 10 * (time.process_time() - began))))
             exit_status = self._poll()
@@ -59,17 +74,21 @@ class Supervisor:
             os._exit(0)
         self._stopped_because = f"The supervisor received {signal.Signals(number).name}."
 
-    def _poll(self) -> ExitStatus | None:
-        status, limit = self._machine.status, self._payload.spec.options.time_limit
-        started = status.state != "queued" and status.started  # a script queues in mid-run
+    def _check_limits(self) -> None:
+        """The ranks end with the supervisor, so an error here must not end it."""
+        if not self._stopped_because and not self._failure:
+            with log_failure("check the job's limits", Exception):
+                failure = self._time_limit.check(self._machine.status)
+                self._failure = failure or self._hang_timeout.check()
+                self._trouble.check(self._hang_timeout.restarts())
+
+    def _read_stop_request(self) -> None:
         if STOP.is_made(self._run) or not self._run.lock_file.exists():
             self._stopped_because = STOP.read(self._run) or "Stopped on request."
-        elif started and limit and time.time() - started > limit and not self._stopped_because:
-            self._failure = Failure(
-                kind="time-limit",
-                message=f"The job reached its time limit of {limit:g} s.",
-                advice="Raise --time-limit, or go on from the last checkpoint with --resume.",
-            )
+
+    def _poll(self) -> ExitStatus | None:
+        if self._for_stop.is_due():
+            self._read_stop_request()
         if self._stopped_because or self._failure:
             self._driver.stop()
         try:
@@ -84,14 +103,23 @@ class Supervisor:
 
     def _update_status(self) -> None:
         """A driver knows that it has started a process, but only a rank shows that the job runs."""
-        progress, ranks = self._driver.progress(), self._observer.ranks()
+        self._observer.read_events()
+        progress, ranks = self._driver.progress(), self._observer.events.latest()
         if progress.state == "starting" and (ranks or self._machine.status.state == "running"):
             progress = replace(progress, state="running")
-        notes = dict.fromkeys(filter(None, (*progress.notes, *self._observer.notes())))
+        if progress.state != self._machine.status.state:
+            CHANGES.note()
+        notes = (*progress.notes, *self._observer.notes(), *self._hang_timeout.notes())
+        progress = replace(
+            progress,
+            started=self._clock.started(progress),
+            detail=progress.detail or self._time_limit.detail,
+            notes=tuple(dict.fromkeys(filter(None, notes))),
+        )
         self._machine.set_state(
-            **vars(replace(progress, notes=tuple(notes))),
+            **vars(progress),
             attempt=ranks[0].attempt if ranks else 0,
-            hang=self._observer.hang,
+            hang=self._observer.activity.hang,
             supervisor=self._id,
         )
 
@@ -105,12 +133,16 @@ class Supervisor:
 
     def _finish(self, exit_status: ExitStatus) -> None:
         ended, code = time.time(), exit_status.code
+        self._observer.events.refresh()
         stopped = exit_status.stopped or self._stopped_because
-        failure = self._failure or (None if stopped else exit_status.failure)
+        failure = self._failure
+        if not stopped and not failure:
+            failure = self._hang_timeout.failure() if code else None
+            failure = failure or exit_status.failure
         if code and not stopped and not failure:
             failure = self._observer.find_cause(code)
         if failure:
-            code = EXIT_TIME_LIMIT if failure.kind == "time-limit" else code or 1
+            code = _EXIT_CODES.get(failure.kind, code or 1)
         elif stopped:
             code = EXIT_STOPPED
         self._observer.check_for_losses()
@@ -124,6 +156,7 @@ class Supervisor:
             hang="",
         )
         self._observer.finish()
+        notify_end(self._payload, self._machine.status.state, failure)
 
 
 def _masker(payload: JobPayload) -> Masker:

@@ -2,25 +2,23 @@
 
 import contextlib
 import errno
-import itertools
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from nblaunch.backends.base import TICK
 from nblaunch.backends.payload import JobPayload
-from nblaunch.diagnosis.collectives import explain_hang
 from nblaunch.diagnosis.evidence import find_cause
 from nblaunch.errors import Failure
 from nblaunch.metrics.aggregator import MetricsAggregator
-from nblaunch.spec import variables
-from nblaunch.store.events import Note, RankEvents, RankProcess
+from nblaunch.store.events import Note, RankEvents
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.losses import record_loss
 from nblaunch.store.records import Status, Summary
-from nblaunch.store.requests import received_stacks, request_stacks
-from nblaunch.system.files import append_line, size_of, write_record, write_text
+from nblaunch.supervisor.activity import READ_EVERY, ActivityWatch
+from nblaunch.system.files import append_line, write_record, write_text
 from nblaunch.system.log import log_failure, logger
+from nblaunch.system.polling import Poller
 
 _SUMMARY_EVERY = 0.4
 _BLOCK_BYTES = 4096
@@ -29,43 +27,48 @@ _BLOCK_BYTES = 4096
 class Observer:
     def __init__(self, payload: JobPayload) -> None:
         self._spec, self._plan, self._run = payload.spec, payload.plan, payload.run
-        self._events = RankEvents(self._run)
+        self.events = RankEvents(self._run)
         self._metrics = MetricsAggregator.of_job(self._run, self._spec.options, self._plan.steps)
-        self._activity = ActivityWatch(self._run, payload.job_environ)
-        self._summary = Summary()
+        self.activity = ActivityWatch(self._run, self.events, payload.job_environ)
+        self._for_events, self._for_output = Poller(READ_EVERY), Poller(READ_EVERY)
+        self._caught_up, self._has_read = True, False  # the second, since the last summary
+        self._stage: object = None
+        self.summary = Summary()  # as last written
         self._next_summary = 0.0
         self._printed: tuple[int, int] | None = None
         self._next_print_time = 0.0
         self._error_note = ""
 
-    @property
-    def hang(self) -> str:
-        return self._activity.hang
-
-    def ranks(self) -> list[RankProcess]:
-        return self._events.refresh().latest()
+    def read_events(self) -> None:
+        if self._for_events.is_due():
+            self.events.refresh()
 
     def notes(self) -> Iterator[str]:
-        yield from (note.text for _, note in self._events.every(Note))
+        yield from (note.text for _, note in self.events.every(Note))
         yield self._error_note
 
     def read_output(self, status: Status, seconds: float) -> bool:
         """Read for about this long at most. Returns whether all output has been read."""
-        caught_up = True
+        stage = status.state, [rank.id for rank in self.events.latest()]
+        if stage != self._stage or status.state == "queued" or status.started is None:
+            self._stage = stage
+            self.activity.reset()
         if status.started is None:
-            return caught_up
+            return True
         with self._noting_errors():
             # A group's ranks are silent between cells, and each cell has its own supervisor.
-            self._activity.check(running=status.state == "running" and not self._spec.is_group)
-            caught_up = self._metrics.advance(seconds)
-            self._record_losses()
+            self.activity.check(running=status.state == "running" and not self._spec.is_group)
+            if self._for_output.is_due() or not self._caught_up:
+                self._caught_up = self._has_read = True  # also after an error
+                self._caught_up = self._metrics.advance(seconds)
+                self._record_losses()
             self._record_print_time(status.started)
-            if time.monotonic() >= self._next_summary:
-                began = time.process_time()
+            if self._has_read and time.monotonic() >= self._next_summary:
+                began, self._has_read = time.process_time(), False
                 self._write_summary()
                 pause = max(_SUMMARY_EVERY, 50 * (time.process_time() - began))
                 self._next_summary = time.monotonic() + pause
-        return caught_up
+        return self._caught_up
 
     def find_cause(self, exit_code: int) -> Failure:
         return find_cause(self._run, self._run.launched_plan() or self._plan, exit_code)
@@ -104,10 +107,10 @@ class Observer:
         if plan := self._run.launched_plan():
             self._metrics.total = plan.steps
         summary = self._metrics.summary(complete)
-        if summary != self._summary:
+        if summary != self.summary:
             with log_failure("write the summary"):
                 write_record(self._run.summary_file, summary)
-                self._summary = summary
+                self.summary = summary
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -132,53 +135,3 @@ def _error_of_full_disk(run: RunFolder) -> OSError | None:
     except OSError as error:
         return error if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
     return None
-
-
-class ActivityWatch:
-    """Records how the logs interleave as they grow, and notices a long silence."""
-
-    def __init__(self, run: RunFolder, environ: Mapping[str, str]) -> None:
-        self._run, self._silence = run, variables.seconds(environ, variables.SILENCE)
-        self._timeout = self._silence
-        self._sizes: dict[str, int] = {}
-        self._metrics_size = 0
-        self._writer: str | None = None  # the stream that grew last
-        self._began = self._last_activity = time.monotonic()
-        self._next_check = 0.0
-        self._request: str | None = None
-        self.hang = ""
-
-    def check(self, running: bool) -> None:
-        now = time.monotonic()
-        if now < self._next_check:
-            return
-        # A coarser order later on keeps a week's record small.
-        self._next_check = now + min(2.0, (now - self._began) / 500)
-        if self._record_log_order() | self._metrics_grew() or not running:
-            self._last_activity, self._timeout = now, self._silence
-            self._request, self.hang = None, ""
-        elif now - self._last_activity > self._timeout:
-            with log_failure("ask for the ranks' stacks"):
-                self._request = self._request or request_stacks(self._run)
-                if stacks := received_stacks(self._run, self._request):
-                    self.hang, self._request = explain_hang(stacks), None
-                    self._timeout = 2 * (now - self._last_activity)  # a quiet job may yet move on
-
-    def _record_log_order(self) -> bool:
-        """Add a line whenever another stream begins to write. Returns whether any has grown."""
-        sizes = {stream: size_of(self._run.log(stream)) for stream in self._run.streams()}
-        grown = [stream for stream, size in sizes.items() if size > self._sizes.get(stream, 0)]
-        for stream in sorted(grown, key=lambda stream: stream != self._writer):
-            if self._writer not in (None, stream):
-                turn = {"stream": self._writer, "size": self._sizes[str(self._writer)]}
-                with log_failure("record the order of the logs"):
-                    append_line(self._run.log_order, turn)
-            self._writer, self._sizes[stream] = stream, sizes[stream]
-        return bool(grown)
-
-    def _metrics_grew(self) -> bool:
-        before = self._metrics_size
-        logged = map(self._run.metrics, self._run.ranks())
-        observed = itertools.starmap(self._run.hook_metrics, self._run.hook_files())
-        self._metrics_size = sum(map(size_of, (*logged, *observed)))
-        return self._metrics_size > before

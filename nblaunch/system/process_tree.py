@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from nblaunch.system.processes import Process, all_processes, subtrees
+from nblaunch.system.processes import Process, ProcessId, inspect, listing, subtrees
 from nblaunch.system.termination import Termination
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -43,6 +43,8 @@ class ProcessTree:
         _subreapers.add(os.getpid())
         self.members: dict[int, Process] = {}
         self._exit_codes: dict[int, int] = {}
+        self._own = ProcessId.of(os.getpid())
+        self._outside: dict[int, int] = {}  # as in `listing`: those that can never be members
 
     def exit_code(self, child: int) -> int | None:
         """None while the child runs. A negative code is a signal."""
@@ -51,8 +53,9 @@ class ProcessTree:
 
     def scan(self) -> list[Process]:
         """Update `members`, and return them."""
-        processes, known = all_processes(), {member.id for member in self.members.values()}
-        found = subtrees([os.getpid(), *(p.pid for p in processes if p.id in known)], processes)
+        processes, known = self._candidates(), {member.id for member in self.members.values()}
+        roots = (p.pid for p in processes if p.parent == os.getpid() or p.id in known)
+        found = subtrees(roots, processes)
         # Oldest first: a shell must get its signal before it sees its child end, and goes on.
         by_age = sorted(found, key=lambda process: (process.start_time, process.pid))
         self.members = {p.pid: p for p in by_age if p.pid != os.getpid()}
@@ -67,11 +70,26 @@ class ProcessTree:
 
         SIGTERM goes to the leader's process group and to orphans. A launcher passes it on.
         """
+        self._outside = {}  # it has any process that could not be read
         members = self.scan()
         tops = [p.id for p in members if p.pgid == leader or p.parent not in self.members]
         termination.step([p.id for p in members], warn=tops)
         # A scan can miss a process that forks and exits under it; the kernel's count cannot.
         return not self._reap(leader) and not members
+
+    def _candidates(self) -> list[Process]:
+        """A machine may have thousands of processes, so another's is inspected only once."""
+        listed = listing()
+        outside = {pid for pid, number in listed.items() if self._outside.get(pid) == number != 0}
+        inspected = {pid: inspect(pid) for pid in listed.keys() - outside - {self._own.pid}}
+        living = list(filter(None, inspected.values()))
+        others = (
+            p.pid for p in living if p.parent in outside or p.start_time < self._own.start_time
+        )
+        outside |= {process.pid for process in subtrees(others, living)}
+        outside |= {pid for pid, process in inspected.items() if not process}
+        self._outside = {pid: listed[pid] for pid in outside - self.members.keys()}
+        return living
 
     def _reap(self, child: int) -> bool:
         """Collect the children that have ended, noting one's code. False if none is left."""

@@ -57,14 +57,17 @@ def inspect(pid: int) -> Process | None:
     return _from_proc(pid) if _HAS_PROC else _from_psutil(pid)
 
 
-def all_processes() -> list[Process]:
+def listing() -> dict[int, int]:
+    """Every pid, with a number that is new when the pid is used again, or else with 0."""
     if _HAS_PROC:
-        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-    else:
-        import psutil
+        return {int(e.name): e.inode() for e in os.scandir("/proc") if e.name.isdigit()}
+    import psutil
 
-        pids = psutil.pids()
-    return list(filter(None, map(inspect, pids)))
+    return dict.fromkeys(psutil.pids(), 0)
+
+
+def all_processes() -> list[Process]:
+    return list(filter(None, map(inspect, listing())))
 
 
 def subtrees(roots: Iterable[int], processes: Iterable[Process]) -> Iterator[Process]:
@@ -99,7 +102,7 @@ def started_with(process: Process, name: str, value: str) -> bool:
 
 
 def _from_proc(pid: int) -> Process | None:
-    fields = bytes_of(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = _stat_line(pid).rpartition(b")")[2].split()
     # A process whose first thread has ended shows as a zombie while its others still hold files.
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
@@ -107,6 +110,17 @@ def _from_proc(pid: int) -> Process | None:
     return Process(
         pid, int(fields[19]), int(fields[1]), int(fields[2]), cpu, int(fields[21]) * _PAGE
     )
+
+
+def _stat_line(pid: int) -> bytes:
+    """With a third of the system calls that `open` makes. Empty if the process is gone."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096)
+        finally:
+            os.close(descriptor)
+    return b""
 
 
 def _from_psutil(pid: int) -> Process | None:

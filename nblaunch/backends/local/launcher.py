@@ -10,6 +10,7 @@ from typing import NoReturn
 from nblaunch.backends.payload import JobPayload
 from nblaunch.launchers import loopback
 from nblaunch.spec.plan import Plan
+from nblaunch.system import polling
 from nblaunch.system.files import open_for_append, write_text
 from nblaunch.system.process_tree import end_with_parent
 
@@ -46,7 +47,7 @@ def fork(cwd: str, output: int) -> int:
         os.close(output)
         return pid
     end_with_parent()
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGTERM, signal.SIGHUP, *polling.SIGNALS):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller may have ignored it
     detach(output)

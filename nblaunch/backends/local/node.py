@@ -13,13 +13,16 @@ from nblaunch.backends.local.ranks import LocalRanks, oom_kills
 from nblaunch.backends.payload import JobPayload
 from nblaunch.diagnosis.exits import launcher_killed
 from nblaunch.store.records import NodeReport
-from nblaunch.store.requests import STACKS
+from nblaunch.store.requests import KILL, STACKS
 from nblaunch.system.files import write_record
 from nblaunch.system.log import log_failure
+from nblaunch.system.polling import CHANGES, Poller
 from nblaunch.system.process_tree import ProcessTree
 from nblaunch.system.termination import Termination
 
 _MEASURE_EVERY = 2.0
+_QUEUE_EVERY = 1.5  # after a wait of half a minute; more often until then
+_REQUESTS_EVERY = 2.0  # for those from another host, of which there is no signal
 
 
 class NodeDriver(Driver):
@@ -28,13 +31,16 @@ class NodeDriver(Driver):
     def __init__(self, payload: JobPayload) -> None:
         self.payload, self.run, self.host = payload, payload.run, socket.gethostname()
         self.tree = ProcessTree()
+        CHANGES.watch(self.run.active_folders())
+        self._for_requests = Poller(_REQUESTS_EVERY)
         self.stopping = False
         self.termination: Termination | None = None
         self._ranks = LocalRanks(self.run, payload.node, self.tree, payload.spec.grace)
         self._node_report = NodeReport(host=self.host)
         self._earlier_oom_kills = oom_kills()
         self._leader: int | None = None
-        self._next_measure = 0.0
+        self._next_measure = self._next_start = 0.0
+        self._created = time.monotonic()
         self._publish()  # before any process starts, so that a lost job's can always be found
 
     @abstractmethod
@@ -64,10 +70,9 @@ class NodeDriver(Driver):
 
     def monitor(self) -> None:
         """Called at each poll while the job runs."""
+        if self._for_requests.is_due():
+            self._answer_requests()
         self._ranks.kill_stragglers()
-        request = STACKS.read(self.run)
-        if request and request != self._node_report.stacks_request:
-            self._publish(stacks=self._ranks.stacks(), stacks_request=request)
         if time.monotonic() >= self._next_measure:
             self._next_measure = time.monotonic() + _MEASURE_EVERY
             processes = dict(process.id for process in self.tree.scan())
@@ -81,8 +86,10 @@ class NodeDriver(Driver):
         if self._leader is None:
             if self.stopping:
                 return self._end(ExitStatus(-signal.SIGTERM))
-            self._leader = self.start()
-            self._next_measure = time.monotonic() + _MEASURE_EVERY / 4
+            if (now := time.monotonic()) >= self._next_start:
+                self._next_start = now + min(_QUEUE_EVERY, (now - self._created) / 20)
+                self._leader = self.start()
+                self._next_measure = time.monotonic() + _MEASURE_EVERY / 4
         elif self.stopping or (self.tree.exit_code(self._leader) is not None and self.is_over()):
             self.termination = self.termination or Termination(self.payload.spec.grace)
             if self.tree.end(self._leader, self.termination):
@@ -90,6 +97,13 @@ class NodeDriver(Driver):
         else:
             self.monitor()
         return None
+
+    def _answer_requests(self) -> None:
+        if hung := KILL.read(self.run):
+            self._ranks.kill(hung)
+        request = STACKS.read(self.run)
+        if request and request != self._node_report.stacks_request:
+            self._publish(stacks=self._ranks.stacks(), stacks_request=request)
 
     def _end(self, status: ExitStatus) -> ExitStatus:
         self.clean_up()

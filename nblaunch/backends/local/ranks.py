@@ -11,20 +11,23 @@ from nblaunch.diagnosis.exits import stopped_pids
 from nblaunch.store.events import Leaving, Raised, RankEvents, RankProcess
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import Usage
+from nblaunch.store.requests import KillRequest
 from nblaunch.system.files import Tail, bytes_of, size_of
 from nblaunch.system.nvml import gpu_usage
+from nblaunch.system.polling import Poller
 from nblaunch.system.process_tree import ProcessTree
 from nblaunch.system.processes import Process, ProcessId
 from nblaunch.system.termination import Termination
 
 _STACKS_TIMEOUT = 2.0
+_READ_EVERY = 8.0  # seconds, while no change is signalled
 _UNWINDING = 1.0  # seconds from an uncaught exception to the end of the main thread, at most
 
 
 class LocalRanks:
     def __init__(self, run: RunFolder, node: int, tree: ProcessTree, grace: float) -> None:
         self._run, self._node, self._tree, self._grace = run, node, tree, grace
-        self._events = RankEvents(run)
+        self._events, self._poller = RankEvents(run), Poller(_READ_EVERY)
         self._launcher_log = Tail(run.log(f"launcher-{node}"))
         self._measured: dict[int, tuple[float, float]] = {}  # by pid: the time, and CPU seconds
         self._terminations: dict[ProcessId, Termination] = {}
@@ -32,6 +35,26 @@ class LocalRanks:
 
     def kill_stragglers(self) -> None:
         """Once a rank has failed, give the others the job's grace period, not torchrun's 30 s."""
+        if self._poller.is_due():
+            self._find_stragglers()
+        for process, termination in list(self._terminations.items()):
+            if not termination.is_overdue:
+                continue
+            if process.is_alive():
+                self.killed.append(process.pid)
+                self._tree.scan()
+                termination.step([member.id for member in self._tree.below(process.pid)])
+            else:
+                del self._terminations[process]
+
+    def kill(self, request: KillRequest) -> None:
+        """With no SIGTERM first: after a handler's clean exit, the launcher would not restart."""
+        self._events.refresh()
+        for rank in self._ranks():
+            if (rank.launch, rank.attempt) == (request.launch, request.attempt):
+                self._terminations[rank.id] = Termination(grace=0)
+
+    def _find_stragglers(self) -> None:
         # The log is read first, so that each rank which it names has reported its start.
         closed = stopped_pids(os.fsdecode(b"".join(iter(self._launcher_log.read, b""))))
         self._events.refresh()
@@ -40,11 +63,6 @@ class LocalRanks:
         for rank in ranks:
             if raised or (closed and _session(rank) in closed):
                 self._terminations.setdefault(rank.id, Termination(self._grace))
-        for process, termination in self._terminations.items():
-            if termination.is_overdue and process.is_alive():
-                self.killed.append(process.pid)
-                self._tree.scan()
-                termination.step([member.id for member in self._tree.below(process.pid)])
 
     def usage(self, gpus: Sequence[str]) -> dict[int, Usage]:
         return {
@@ -56,6 +74,7 @@ class LocalRanks:
     def stacks(self) -> dict[int, str]:
         """Every living rank's Python stack, which it writes on a signal and then goes on."""
         dumps = {}
+        self._events.refresh()
         for rank in self._ranks():
             path = self._run.stack(rank.rank)
             dump = Tail(path, size_of(path))

@@ -32,7 +32,7 @@ from nblaunch.system.log import log_failure
 from nblaunch.system.processes import ProcessId
 from nblaunch.system.termination import Termination
 
-_SCAN_EVERY = 0.5
+_SCAN_EVERY, _SCAN_DURING_CALL = 0.5, 4.0
 _UNTIL_RUNNING = 10.0  # seconds after which a script that has called no launcher counts as running
 _HOOK_TIME = 0.4  # CPU seconds: a launcher that has used more is past our hook, and importing torch
 _SET_ON_EACH_HOST = re.compile(r"\$\{(NODE_RANK|NNODES|MASTER_ADDR|MASTER_PORT)\}")
@@ -60,7 +60,6 @@ class ShellDriver(NodeDriver):
         self._command: list[str] = []
         self._missed: Failure | None = None  # a launcher that could not be taken over
         self._started = self._next_scan = 0.0
-        self._queued_since: float | None = None
         self._script_ended: float | None = None
 
     def poll(self) -> ExitStatus | None:
@@ -106,7 +105,8 @@ class ShellDriver(NodeDriver):
         self._report_state()
         self._note_training_without_launcher()
         if time.monotonic() >= self._next_scan:
-            self._next_scan = time.monotonic() + _SCAN_EVERY
+            pause = _SCAN_DURING_CALL if self._server.open_calls() else _SCAN_EVERY
+            self._next_scan = time.monotonic() + pause
             self._check_for_missed_launchers()
 
     def is_over(self) -> bool:
@@ -156,19 +156,15 @@ class ShellDriver(NodeDriver):
         return ExitStatus(0)
 
     def _report_state(self) -> None:
-        """Time spent waiting does not count towards the job's age, nor its time limit."""
         released, calls = self._server.released.is_set(), self._server.open_calls()
         held = _HELD.format(self._subject, "its launcher call")
         reasons = [record.waits_for if released else held for record in calls]
         if self._server.without_launcher and not released:
             reasons.append(_HELD.format(self._subject, "the start of its training"))
         if reasons and all(reasons):
-            self._queued_since = self._queued_since or time.time()
             self.report(state="queued", detail=reasons[0])
-        elif self._queued_since:
-            self._started += time.time() - self._queued_since
-            self._queued_since = None
-            self.report(state="starting", detail="", started=self._started)
+        elif self._progress.state == "queued":
+            self.report(state="starting", detail="")
         elif not self._server.calls and time.time() - self._started > _UNTIL_RUNNING:
             self.report(state="running")
 

@@ -16,18 +16,20 @@ from nblaunch.backends.ssh.mirror import MirrorWriter
 from nblaunch.errors import Failure
 from nblaunch.launchers import ssh
 from nblaunch.store.records import NodeReport
-from nblaunch.store.requests import PROFILE, SET, STACKS, STOP, RequestFile
+from nblaunch.store.requests import END, KILL, PROFILE, SET, STACKS, STOP, RequestFile
 from nblaunch.system import blobs
 from nblaunch.system.channel import Call
 from nblaunch.system.files import read_record
 from nblaunch.system.log import log_failure, logger
+from nblaunch.system.polling import Poller
 
 T = TypeVar("T")
 
 _CALL_TIMEOUT, _EXCHANGE_TIMEOUT = 300.0, 15.0  # a call may import torch
 _EXCHANGE_EVERY, _RECONNECT_EVERY = 0.2, 1.0
 _UPLOAD_BYTES = 1 << 22
-_FORWARDED = [RequestFile(request.name, str) for request in (STACKS, SET, PROFILE)]  # as text
+_REQUESTS_EVERY = 4.0  # while no change is signalled
+_FORWARDED = [RequestFile(r.name, str) for r in (STACKS, SET, PROFILE, END, KILL)]  # as text
 
 
 class HostError(Exception):
@@ -49,6 +51,8 @@ class Host:
         self.given_up = False
         self._connection: Connection | None = None
         self._mirror = MirrorWriter(payload.run)
+        self._requests: dict[str, str] = {}
+        self._for_requests = Poller(_REQUESTS_EVERY)
 
     def log_in(self, library: bytes) -> None:
         chosen = self._payload.spec.options.python
@@ -125,8 +129,10 @@ class Host:
 
     def _exchange(self, stop: bool) -> bool:
         """Returns whether more output is waiting."""
-        requests = {r.name: text for r in _FORWARDED if (text := r.read(self._payload.run))}
-        requests |= {STOP.name: ""} if stop else {}
+        if self._for_requests.is_due():
+            run = self._payload.run
+            self._requests = {r.name: text for r in _FORWARDED if (text := r.read(run))}
+        requests = self._requests | ({STOP.name: ""} if stop else {})
         updates = self.call(protocol.Exchange(requests, self._mirror.marks), _EXCHANGE_TIMEOUT)
         self.last_reply, self.error = time.monotonic(), ""
         with log_failure(f"save the output of {self.name}"):  # the same is then fetched again
