@@ -62,7 +62,8 @@ def own_folder(folder):
         patch.setenv("NBLAUNCH_HOME", str(folder / "home"))
         yield folder / "work"
         patch.setenv("NBLAUNCH_HOME", str(folder / "home"))
-        for job in nblaunch.jobs(all=True):
+        jobs = nblaunch.jobs(all=True)
+        for job in (*jobs.sweeps, *jobs):
             job.request_stop()
 
 

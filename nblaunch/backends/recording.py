@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,30 +49,40 @@ class Origin:
 
 @contextlib.contextmanager
 def recording(
-    spec: Spec, plan: Plan, run: RunFolder, environ: Mapping[str, str], origin: Origin | None
+    spec: Spec,
+    plan: Plan,
+    run: RunFolder,
+    environ: Mapping[str, str],
+    origin: Origin | None,
+    others: Sequence[tuple[Spec, Plan]] = (),
 ) -> Iterator[dict[str, str]]:
     """Around the shipping of the code, which git need not wait for.
 
-    After the block, the dict has the variables that give the job the secrets of its files.
+    After the block, the dict has the variables that give the job the secrets of its files. `others`
+    are further jobs that the record is for, as the points of a sweep are.
     """
     variables: dict[str, str] = {}
-    secrets = frozenset(known_secrets(spec, environ))
+    jobs = [(spec, plan), *others]
+    secrets = frozenset(secret for each, _ in jobs for secret in known_secrets(each, environ))
     with _asking_git(plan, origin) as checkout_of:
         yield variables
         root = os.path.realpath(plan.cwd)
-        # Those of an exact rerun, of a sweep's first point, or of the export that launches this.
-        fixed = overlay.Overlay(environ).files
-        known = {os.path.normpath(os.path.join(root, name)) for name in fixed}
-        search = find_sources(spec, plan, run.code, environ, known)
-        contents = fixed | {name_of(path, root): file.data for path, file in search.files.items()}
+        # Those of an exact rerun, or of the export that launches this.
+        contents, too_large = dict(overlay.Overlay(environ).files), set()
+        known = {os.path.normpath(os.path.join(root, name)) for name in contents}
+        for job in jobs:
+            search = find_sources(*job, run.code, environ, known)
+            contents |= {name_of(path, root): file.data for path, file in search.files.items()}
+            known.update(search.files)
+            too_large |= search.too_large
         files = {name: masked_file(name, data, secrets) for name, data in contents.items()}
         for file in files.values():
             variables.update(file.secrets)
         _write_files(run.sources, root, files)
         packages = packages_of(spec, plan, environ)
         notices = [("code-changed", text) for text in _changes(origin, root, files, packages)]
-        if search.too_large:
-            names = listed(name_of(path, root) for path in search.too_large)
+        if too_large:
+            names = listed(name_of(path, root) for path in too_large)
             notices.append(("not-recorded", _TOO_LARGE.format(names)))
         checkout = checkout_of()
     if checkout and checkout.diff is None:

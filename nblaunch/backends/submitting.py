@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -58,15 +58,17 @@ class JobDefinition:
         own = {name: value for name, value in os.environ.items() if name not in in_a_job}
         return {**own, **self.origin.variables} if self.origin else own
 
-    def spec_to_plan(self) -> Spec:
+    def spec_to_plan(self, earlier: Sequence[StoredJob] | None = None) -> Spec:
         """With `--resume` and no `--output-dir`, it has the output folder of an earlier job.
 
         That is the newest job with this name, or else of this lineage, that wrote anything.
+        `earlier` are all jobs, for a caller that has opened them.
         """
         options = self.spec.options
         if not options.resume or options.output_dir:
             return self.spec
-        here = (j for j in StoredJob.open_all(all_runs()) if j.spec.folder == self.spec.folder)
+        jobs = StoredJob.open_all(all_runs()) if earlier is None else earlier
+        here = (job for job in jobs if job.spec.folder == self.spec.folder)
         name, lineage = options.name, self.lineage
         for job in sorted(here, key=lambda job: job.manifest.created, reverse=True):
             same = job.name == name if name else job.manifest.lineage == lineage
@@ -107,7 +109,7 @@ def start_job(
     """Fill a new run folder, and pass its lock to a supervisor, so that it is never free."""
     with locks.acquire(run.lock_file) as lock:
         lock.write(socket.gethostname().encode())  # only there does a free lock prove an end
-        run.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might take no room
+        reserve_room(run)
         environ = job.environ
         with recording(job.spec, plan, run, environ, job.origin) as secrets:
             if job.ship:
@@ -119,7 +121,7 @@ def start_job(
             plan=plan,
             environ=environ | secrets,
             exact=overlay.RECORD in environ,
-            umask=_umask(),
+            umask=current_umask(),
             takes_cores=job.takes_cores,
             cold_because="--cold was given" if job.spec.options.cold else cold_because,
             group_folder=group_folder,
@@ -153,7 +155,28 @@ def write_manifest(
     write_record(run.manifest_file, manifest)
 
 
-def _umask() -> int:
+def reserve_room(run: RunFolder) -> None:
+    run.reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # zeros might take no room
+
+
+def code_of(run: RunFolder) -> Ship | None:
+    """Ships the code in this folder again, by hard links where it can: the data may be large."""
+
+    def ship(folder: Path, with_buffers: bool = True, **_: object) -> None:
+        left_out = None if with_buffers else shutil.ignore_patterns("*.bin")
+        shutil.copytree(run.code, folder, copy_function=link_or_copy, ignore=left_out)
+
+    return ship if run.code.exists() else None
+
+
+def link_or_copy(source: str | Path, copy: str | Path) -> None:
+    try:
+        os.link(source, copy)
+    except OSError:
+        shutil.copy2(source, copy)
+
+
+def current_umask() -> int:
     umask = os.umask(0o077)
     os.umask(umask)
     return umask

@@ -88,9 +88,12 @@ def known_estimates(
     return [replace(e, estimate=replace(e.estimate, device_memory=memory)) for e in saved.estimates]
 
 
-def save_for_job(submission: Submission, job: StoredJob) -> None:
+def save_for_job(
+    submission: Submission, job: StoredJob, digest: Callable[[Submission], str] = code_digest
+) -> None:
     """Puts the estimate for the job's settings into its run folder, if there is one."""
-    if estimate := exact_estimate(known_estimates(submission, job.spec.options) or (), job.plan):
+    known = known_estimates(submission, job.spec.options, digest)
+    if known and (estimate := exact_estimate(known, job.plan)):
         write_record(job.run.estimate_file, estimate)
 
 

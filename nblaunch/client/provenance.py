@@ -35,8 +35,8 @@ def code_digest(submission: Submission) -> str:
         code = Path(temporary, "code")
         if submission.ship:
             submission.ship(code, with_buffers=False)
-        found = find_sources(spec, plan, code, os.environ).files
-        files = origin.record.files if origin and origin.exact else found
+        recorded = origin.record.files if origin and origin.exact else None
+        files = find_sources(spec, plan, code, os.environ).files if recorded is None else recorded
         shipped = sorted([*code.glob("*.py"), *code.glob("*.pickle")])
         hashes = [files[name].sha256 for name in sorted(files)]
         hashes += (hashlib.sha256(file.read_bytes()).hexdigest() for file in shipped)

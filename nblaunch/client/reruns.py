@@ -1,14 +1,12 @@
 """`job.rerun`: the same code and data again, with other options."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from nblaunch.backends.recording import Origin
-from nblaunch.backends.submitting import Ship
+from nblaunch.backends.submitting import code_of
 from nblaunch.client.submission import Submission, options_of
 from nblaunch.errors import LaunchError, OptionError
 from nblaunch.planning.planner import working_folder
@@ -27,7 +25,8 @@ def resubmission(job: StoredJob, keywords: Mapping[str, Any], exact: bool = Fals
     options = options_of(keywords, replace(job.spec.options, wait=False, resume=False))
     if options.resume and not options.output_dir:
         options = replace(options, output_dir=job.output_dir)
-    submission = Submission(_with_secrets(job, replace(job.spec, options=options)), code_of(job))
+    spec = _with_secrets(job, replace(job.spec, options=options))
+    submission = Submission(spec, code_of(job.run))
     submission.lineage = job.manifest.lineage
     submission.origin = origin_of(job, submission.spec, exact)
     return submission
@@ -65,22 +64,6 @@ def _secrets_of_files(job: StoredJob, record: CodeRecord, spec: Spec) -> dict[st
             )
         found |= {variable: known[variable] for variable in file.secrets}
     return found
-
-
-def code_of(job: StoredJob) -> Ship | None:
-    """Ships what this job ran, by hard links where it can: the data may be large."""
-
-    def link_or_copy(source: str, copy: str) -> None:
-        try:
-            os.link(source, copy)
-        except OSError:
-            shutil.copy2(source, copy)
-
-    def ship(folder: Path, with_buffers: bool = True, **_: object) -> None:
-        left_out = None if with_buffers else shutil.ignore_patterns("*.bin")
-        shutil.copytree(job.run.code, folder, copy_function=link_or_copy, ignore=left_out)
-
-    return ship if job.run.code.exists() else None
 
 
 def _with_secrets(job: StoredJob, spec: Spec) -> Spec:

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from nblaunch.client import viewer
-from nblaunch.client.batch_search import search_if_auto
 from nblaunch.client.comparison import Comparison
-from nblaunch.client.job import Job, launch_job
-from nblaunch.client.reruns import code_of, origin_of
+from nblaunch.client.job import Job
 from nblaunch.client.submission import submission_of
-from nblaunch.errors import LaunchError, OptionError
+from nblaunch.client.sweep_start import SweepSettings, SweepStart
+from nblaunch.errors import LaunchError
 from nblaunch.spec.problems import count
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import ENDED, State, Status
 from nblaunch.store.sweep import StoredSweep, SweepManifest
-from nblaunch.sweeps.grid import grid_options
+from nblaunch.sweeps.grid import Grid
 from nblaunch.system.waiting import wait_until
 
 if TYPE_CHECKING:
@@ -45,6 +44,7 @@ class Sweep(Comparison, Sequence[Job]):
     ) -> None:
         """With no folder, `stored` is None, and the sweep is only these jobs."""
         self.stored = stored
+        self._jobs: list[Job] = []
         self._known: Mapping[RunFolder, Job] = {}
         self._values: dict[str, dict[str, Any]] = {}  # by the job's id
         self._ended_points = 0  # of the first ones
@@ -231,36 +231,34 @@ class Sweep(Comparison, Sequence[Job]):
 
 def sweep(
     target: Any,
-    grid: Mapping[str, Iterable[Any]],
+    grid: Grid,
     metric: str = "loss",
     mode: str = "min",
     *,
     args: Sequence[Any] = (),
+    trials: int | None = None,
+    prune: bool = False,
+    seed: int | None = None,
+    max_parallel: int | None = None,
     **options: Any,
 ) -> Sweep:
-    """Queue one job for each point of `grid`, whose keys are options or names for `--set`."""
-    result = Sweep([], metric, mode)
+    """Queue one job for each point of `grid`, whose keys are options or names for `--set`.
+
+    `grid` is a dict of lists, or a list of points. With `trials`, Optuna suggests that many points
+    instead, from lists and from its distributions, and `seed` seeds it. `prune` stops the points
+    that fall behind. At most `max_parallel` points have started at a time, by default 64.
+    """
+    settings = SweepSettings(
+        metric=metric, mode=mode, trials=trials, prune=prune, seed=seed, max_parallel=max_parallel
+    )
     submission = submission_of(target, args, options)
-    base = submission.spec.options
-    if base.panel or base.dry_run:
-        raise OptionError("A sweep has no panel or dry run. Use nblaunch.plan() on one point.")
-    if base.estimate or "estimate" in grid:
-        raise OptionError("A sweep has no estimate. Use nblaunch.estimate() on one point.")
-    points = grid_options(grid, submission.spec, submission.plan)
-    for point in points:  # all of them, before any starts
-        if (errors := submission.plan(point).errors) and not point.no_check:
-            raise OptionError(f"{point.name}: {errors[0].message}")
-    submission.lineage = ""  # its jobs are meant to live side by side
-    # First, or the trials of one point would queue behind the jobs of the others.
-    searches = [search_if_auto(submission, point) for point in points]
-    for point, search in zip(points, searches, strict=True):
-        result.jobs.append(launch_job(submission, point, takes_cores=True, search=search))
-        if len(result.jobs) == 1:  # the others get the code and the files that this one has
-            submission.ship = code_of(first := result.jobs[0])
-            if not first.manifest.plan.provisional and len({each.cwd for each in points}) == 1:
-                submission.origin = origin_of(first, first.spec, exact=True)
+    start = SweepStart(submission, grid, settings)
+    result = Sweep.of(start.start(), {job.run: job for job in start.jobs})
     try:
-        return result.wait() if base.wait else result
+        wait_until(lambda: len(result) or result.state in ENDED)  # for a search's first trial
+        if not len(result) and result.state != "stopped":
+            raise LaunchError(f"The search did not start. {result.status().detail}")
+        return result.wait() if submission.spec.options.wait else result
     except KeyboardInterrupt:
         result.stop()
         raise

@@ -17,7 +17,7 @@ from nblaunch.spec.secrets import Masker
 from nblaunch.spec.spec import Spec
 from nblaunch.store.events import OutputFolder, RankEvents
 from nblaunch.store.folder import RunFolder, all_runs
-from nblaunch.store.liveness import current_status, end_leftovers, is_supervised
+from nblaunch.store.liveness import current_status, end_leftovers, is_supervised, is_waiting
 from nblaunch.store.records import ENDED, State, Status
 from nblaunch.store.stopping import request_stop
 from nblaunch.system import locks
@@ -50,7 +50,7 @@ class StoredJob:
     def living(cls: type[J]) -> list[J]:
         """Those supervised from this host. It opens no other, so it is quick among thousands."""
         host = socket.gethostname()
-        locked = (run for run in all_runs() if is_supervised(run, host))
+        locked = (run for run in all_runs() if is_supervised(run, host) and not is_waiting(run))
         return [job for job in cls.open_all(locked) if not job.ended]
 
     @property
@@ -89,7 +89,7 @@ class StoredJob:
         """End the job, and return when its last process is gone."""
         self.request_stop()
         wait_until(lambda: self.ended)
-        if self.state == "lost":
+        if self.state == "lost" and not is_waiting(self.run):
             end_leftovers(self.run, self.spec.grace)
 
     # The rest is not public.
@@ -128,10 +128,10 @@ class StoredJob:
         with _READING:
             return self._ranks.refresh()
 
-    def request_stop(self) -> None:
+    def request_stop(self, reason: str = "") -> None:
         if not self.ended:
             with explained(f"ask job {self.name} to stop, through {self.dir}"):
-                request_stop(self.run, self.manifest)
+                request_stop(self.run, self.manifest, reason)
 
     def delete(self) -> None:
         self.stop()  # the folder is the only record of what a lost job has left running

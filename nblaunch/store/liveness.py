@@ -1,5 +1,6 @@
 """Lost jobs, whose supervisor died before it recorded an end: how to know one, and to end it."""
 
+import os
 import shutil
 import socket
 import time
@@ -28,6 +29,11 @@ def is_supervised(run: RunFolder, host: str) -> bool:
     return time.time() - stat_of(run.lock_file).st_mtime < _HEARTBEAT_TIMEOUT
 
 
+def is_waiting(run: RunFolder) -> bool:
+    """Whether it is a point that has no supervisor yet. Its lock is then a link to its sweep's."""
+    return os.path.islink(run.lock_file)
+
+
 def current_status(run: RunFolder, host: str) -> Status:
     supervised = is_supervised(run, host)  # first: a supervisor writes, and then frees its lock
     status = run.status() or Status()
@@ -39,6 +45,8 @@ def current_status(run: RunFolder, host: str) -> Status:
     if not run.manifest_file.exists():
         return replace(status, state="lost", detail="The run folder was deleted.")
     detail = f"The job's supervisor on {host} is gone, and left no record of an end."
+    if is_waiting(run):
+        detail = f"The process of its sweep on {host} is gone, so the job has never started."
     return replace(
         status, state="lost", detail=detail, ended=stat_of(run.lock_file).st_mtime, hang=""
     )

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 
 from nblaunch.store.folder import RunFolder
-from nblaunch.store.liveness import end_leftovers
+from nblaunch.store.liveness import end_leftovers, is_waiting
 from nblaunch.store.records import ENDED, EXIT_STOPPED, Manifest, Status
 from nblaunch.store.requests import STOP
 from nblaunch.system.files import stat_of, write_record
@@ -18,19 +18,28 @@ _SILENCE = 15.0  # seconds with no heartbeat, of which a supervisor gives one ev
 _CHECK_EVERY = 0.5
 
 
-def request_stop(run: RunFolder, manifest: Manifest) -> None:
+def request_stop(run: RunFolder, manifest: Manifest, reason: str = "") -> None:
     """It does not wait. On the supervisor's host, a thread sees to it that the job ends."""
     status = run.status() or Status()
     is_here = manifest.host == socket.gethostname()
     supervisor = ProcessId(*status.supervisor) if status.supervisor and is_here else None
     try:
-        STOP.write(run, "")
+        STOP.write(run, reason)
     except OSError:
         # At this signal, the supervisor of a Slurm job would leave it running.
         if not supervisor or status.slurm_job or not supervisor.send(signal.SIGTERM):
             raise
-    if supervisor and supervisor.send(signal.SIGCONT):
+    if is_waiting(run):  # only now: its sweep takes the link away, and then looks for a request
+        end_waiting(run)
+    elif supervisor and supervisor.send(signal.SIGCONT):
         threading.Thread(target=_enforce, args=(run, manifest, supervisor), daemon=True).start()
+
+
+def end_waiting(run: RunFolder, reason: str = "Stopped on request.") -> None:
+    """Stops a point of a sweep that has no supervisor to do that."""
+    ended = Status(state="stopped", detail=reason, ended=time.time(), exit_code=EXIT_STOPPED)
+    write_record(run.status_file, ended)
+    run.lock_file.unlink(missing_ok=True)
 
 
 def _enforce(run: RunFolder, manifest: Manifest, supervisor: ProcessId) -> None:
@@ -50,7 +59,8 @@ def _end_without(supervisor: ProcessId, run: RunFolder, manifest: Manifest, stat
     end_leftovers(run, manifest.spec.grace)
     is_local = not status.slurm_job and all(n.host == manifest.host for n in run.nodes().values())
     if is_local:
-        detail = "Stopped on request. The supervisor did not respond, and was killed."
+        reason = STOP.read(run) or "Stopped on request."
+        detail = f"{reason} The supervisor did not respond, and was killed."
         ended = replace(
             status,
             state="stopped",

@@ -10,6 +10,7 @@ from nblaunch.errors import LaunchError
 from nblaunch.spec.codec import decode
 from nblaunch.store.folder import RunFolder, home, new_run
 from nblaunch.store.liveness import is_supervised
+from nblaunch.store.notifications import unsent
 from nblaunch.store.records import ENDED, FORMAT, Status
 from nblaunch.store.requests import STOP
 from nblaunch.system.disk_errors import explained
@@ -52,12 +53,15 @@ class SweepFolder(RunFolder):
     manifest_file = Below("sweep.json")
     points_file = Below("points.jsonl")
     journal = Below("optuna.log")  # the study of a search
-    templates = Below("templates")  # the code and the files that its points get
 
     def create(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700)
         STOP.path(self).parent.mkdir()
+
+    def template(self, number: int) -> RunFolder:
+        """The code and the record that its points get links to."""
+        return RunFolder(self.path / f"template-{number}")
 
     def run_of(self, job_id: str) -> RunFolder:
         return RunFolder(self.path.parent.parent / "runs" / job_id)
@@ -110,7 +114,9 @@ class StoredSweep:
         """Of its process, which ends after the last point unless it is killed."""
         supervised = is_supervised(self.folder, self.manifest.host)  # first, as for a job
         status = self.folder.status() or Status(state="running")
-        if supervised or status.state in ENDED:
+        if status.state in ENDED:
+            return replace(status, notes=(*status.notes, *unsent(self.folder)))
+        if supervised:
             return status
         detail = f"The sweep's process on {self.manifest.host} is gone, so no more points start."
         ended = stat_of(self.folder.lock_file).st_mtime

@@ -48,7 +48,8 @@ def start_supervisor(payload: JobPayload, lock: int) -> None:
             start_forkserver(payload.environ)
         # A group's cell needs only a supervisor, which is no reason to wait for the forkserver.
         reason = answer.cold_because or (payload.group_folder and "its ranks are running already")
-    _spawn(replace(payload, cold_because=reason), lock)
+    text = to_json(replace(payload, cold_because=reason))
+    spawn_detached(str(__package__), text, payload.run, payload.environ, lock)
 
 
 def supervise_cold(text: bytes, lock: int) -> None:
@@ -93,16 +94,19 @@ def adopt(job: StoredJob) -> bool:
     return True
 
 
-def _spawn(payload: JobPayload, lock: int) -> None:
-    log_file = payload.run.supervisor_log
+def spawn_detached(
+    package: str, payload: str, run: RunFolder, environ: Mapping[str, str], lock: int
+) -> None:
+    """Runs a package whose `__main__` reads the payload, and then forks."""
+    log_file = run.supervisor_log
     with log_file.open("ab") as log:
         detached = subprocess.run(
-            [sys.executable, "-m", str(__package__), str(lock)],
-            input=to_json(payload).encode(),
+            [sys.executable, "-m", package, str(lock)],
+            input=payload.encode(),
             stdout=log,
             stderr=log,
-            cwd=payload.path,
-            env=environment.inherited(payload.environ),
+            cwd=run.path,
+            env=environment.inherited(environ),
             pass_fds=[lock],
             start_new_session=True,
         )

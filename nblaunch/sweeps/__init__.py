@@ -1,1 +1,1 @@
-"""Chooses the jobs of a sweep."""
+"""Chooses, starts and prunes the jobs of a sweep."""

@@ -1,37 +1,134 @@
-"""The options of each point of a grid."""
+"""The points of a grid or of a list, and the options of each point."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nblaunch.errors import OptionError
 from nblaunch.planning.routes import TRAINER
 from nblaunch.spec.masking import masked_value
-from nblaunch.spec.options import OPTIONS, Options, lookup, nearest
+from nblaunch.spec.options import OPTIONS, Options, find, lookup, nearest
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.rank_config import RankConfig
 from nblaunch.spec.secrets import MASK, Masker
 from nblaunch.spec.spec import Spec
-from nblaunch.store.folder import new_run
 
-MOST_POINTS = 256  # each waiting job is a process
+MOST_POINTS = 10_000  # each has a run folder from the start
+
+Values = dict[str, Any]  # of one point, by the grid's keys
+Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 
-def grid_options(
-    grid: Mapping[str, Iterable[Any]], spec: Spec, make_plan: Callable[[Options], Plan]
-) -> list[Options]:
-    base, points = spec.options, _points(grid)
-    for key, value in points[0].items():
+def points_of(grid: Grid) -> list[Values]:
+    if isinstance(grid, Mapping):
+        axes = {key: listed_values(key, values) for key, values in grid.items()}
+        _check_size(math.prod(map(len, axes.values())) if axes else 0)
+        return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+    points: list[Any] = list(itertools.islice(grid, MOST_POINTS + 1)) if _is_list(grid) else [grid]
+    for point in points:
+        if not isinstance(point, Mapping):
+            raise OptionError(
+                "The grid is a dict of lists, such as {'lr': [0.1, 0.2]}, or a list of dicts, such "
+                f"as [{{'lr': 0.1}}, {{'lr': 0.2}}]. It has a {type(point).__name__}."
+            )
+    _check_size(len(points))
+    return [dict(point) for point in points]
+
+
+def listed_values(key: str, values: Any) -> list[Any]:
+    if not (listed := list(values) if _is_list(values) else []):
+        hint = " To search a distribution, give trials=." * is_distribution(values)
+        raise OptionError(f"The grid's {key!r} needs a list of values, not {values!r}.{hint}")
+    return listed
+
+
+def is_distribution(values: Any) -> bool:
+    return any(kind.__module__ == "optuna.distributions" for kind in type(values).__mro__)
+
+
+def keys_of(points: Iterable[Values]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(key for point in points for key in point))
+
+
+def shared_options(
+    points: Sequence[Values], spec: Spec, make_plan: Callable[[Options], Plan], sweep_id: str
+) -> Options:
+    """Checks the points' keys, and returns the options that their values are added to."""
+    base, keys = spec.options, keys_of(points)
+    for key in keys:
+        if not isinstance(key, str):
+            raise OptionError(f"A key of the grid is a name, such as 'lr', not {key!r}.")
         if _is_param(key, base) and key not in base.params:
+            value = next(point[key] for point in points if key in point)
             plan = make_plan(base.changed({"params": {key: value}}))
             if not _reaches_program(key, plan):
                 raise _unknown_key(key, base, plan)
     routes = {} if base.output_dir else make_plan(base).routes or {}
-    if any(routes.get(key) == TRAINER for key in grid):  # the points would share the code's folder
-        base = replace(base, output_dir=f"nblaunch-output/sweep-{new_run().path.name}")
-    return [_options_at(point, n, base, spec.target.entry) for n, point in enumerate(points, 1)]
+    if any(routes.get(key) == TRAINER for key in keys):  # the points would share the code's folder
+        return replace(base, output_dir=f"nblaunch-output/sweep-{sweep_id}")
+    return base
+
+
+def name_of(spec: Spec) -> str:
+    """The sweep's name, with which the name of each point begins."""
+    return spec.options.name or spec.target.entry.rpartition("/")[2]
+
+
+def titles_of(points: Sequence[Values]) -> list[str]:
+    """With a number where points would look the same, as they may differ only in a secret."""
+    titles = [_title(point) for point in points]
+    uses = Counter(titles)
+    return [
+        f"{title} #{number}".lstrip() if MASK in title or uses[title] > 1 or not title else title
+        for number, title in enumerate(titles, 1)
+    ]
+
+
+def title_of_trial(point: Values, number: int) -> str:
+    short = {key: f"{v:.3g}" if isinstance(v, float) else v for key, v in point.items()}
+    return f"{_title(short)} #{number}"
+
+
+def options_at(point: Values, title: str, spec: Spec) -> Options:
+    base = spec.options
+    params = {key: value for key, value in point.items() if _is_param(key, base)}
+    chosen = base.changed({k: point[k] for k in point if k not in params})
+    subfolder = title.replace("/", "-").replace(" ", "_").replace(MASK, "secret")
+    folder = base.output_dir and f"{base.output_dir}/{subfolder}"
+    return replace(
+        chosen.updated({"params": params}),
+        name=f"{name_of(spec)} {title}",
+        wait=False,
+        notify=(),  # the sweep sends one message for all
+        output_dir=chosen.output_dir if "output_dir" in point else folder,
+    )
+
+
+def plain_value(key: str, value: Any, base: Options) -> Any:
+    """As its option reads it, so that JSON can hold it."""
+    if _is_param(key, base):
+        return OPTIONS["params"].read({key: value})[key]
+    return None if value is None else find(key, OPTIONS.values()).read(value)
+
+
+def _is_list(values: Any) -> bool:
+    return isinstance(values, Iterable) and not isinstance(values, str)
+
+
+def _check_size(size: int) -> None:
+    if not 0 < size <= MOST_POINTS:
+        found = f"more than {MOST_POINTS:,}" if size else "no"
+        raise OptionError(
+            f"The grid has {found} points. A sweep takes 1 to {MOST_POINTS:,}."
+            + " To try only some of them, give trials=." * bool(size)
+        )
+
+
+def _title(point: Values) -> str:
+    return " ".join(f"{key}={masked_value(key, point[key], Masker())}" for key in point)
 
 
 def _is_param(key: str, base: Options) -> bool:
@@ -50,28 +147,3 @@ def _unknown_key(key: str, base: Options, plan: Plan) -> OptionError:
     of_plan = (p.message for p in plan.problems if p.option == "params" and key in p.message)
     message = f"The grid's key {key!r} is neither an option nor declared in params=."
     return OptionError(f"{message} {next(of_plan, advice)}")
-
-
-def _points(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    axes = {}
-    for key, values in grid.items():
-        axes[key] = (
-            [] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
-        )
-        if not axes[key]:
-            raise OptionError(f"The grid's {key!r} needs a list of values, not {values!r}.")
-    size = math.prod(map(len, axes.values())) if axes else 0
-    if not 0 < size <= MOST_POINTS:
-        raise OptionError(f"The grid has {size} points. A sweep takes 1 to {MOST_POINTS}.")
-    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
-
-
-def _options_at(point: dict[str, Any], number: int, base: Options, entry: str) -> Options:
-    params = {key: value for key, value in point.items() if _is_param(key, base)}
-    chosen = base.changed({**{k: point[k] for k in point if k not in params}, "params": params})
-    title = " ".join(f"{key}={masked_value(key, point[key], Masker())}" for key in point)
-    title += f" #{number}" if MASK in title else ""  # points may differ only in a secret
-    subfolder = title.replace("/", "-").replace(" ", "_").replace(MASK, "secret")
-    folder = base.output_dir and f"{base.output_dir}/{subfolder}"
-    name = f"{base.name or entry.rpartition('/')[2]} {title}"
-    return replace(chosen, name=name, wait=False, output_dir=point.get("output_dir", folder))

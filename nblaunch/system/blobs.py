@@ -37,8 +37,8 @@ class BlobStore:
 
     @classmethod
     def for_file(cls, file: Path) -> BlobStore | None:
-        """The store for a file in a run folder. None outside NBLAUNCH_HOME/runs."""
-        runs = next((folder for folder in file.parents[1:4] if folder.name == "runs"), None)
+        """The store for a file in a run folder or a sweep's folder. None for any other."""
+        runs = next((each for each in file.parents[1:4] if each.name in ("runs", "sweeps")), None)
         return cls.in_home(runs.parent) if runs else None
 
     def put(self, file: Path, content: Content) -> None:

@@ -34,7 +34,7 @@ def test_each_point_runs_in_turn_and_a_failed_one_stops_no_other():
         ({"widht": [1]}, "Did you mean 'width'"),
         ({"lr": 0.1}, "needs a list"),
         ({"lr": [0.1], "global_batch_size": [4, 5]}, "global_batch_size=5: Global batch 5"),
-        ({"steps": range(1, 1000)}, "999 points"),
+        ({"steps": range(1, 20_000)}, "more than 10,000 points"),
     ],
 )
 def test_a_bad_grid_starts_nothing(grid, message):

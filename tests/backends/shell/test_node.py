@@ -206,9 +206,8 @@ def test_devices_are_taken_at_the_call(script):
     first, second = nblaunch.sweep(
         made["target"], {"lr": [1, 2]}, env=made["env"], nproc=cores()
     ).jobs
-    waiting = until(lambda: next((job for job in (first, second) if job.state == "queued"), None))
-    assert waiting.logs() == "[script] before\n"
-    assert "Waiting for" in waiting.status().detail
+    (waiting,) = until(lambda: [job for job in (first, second) if "core" in job.status().detail])
+    assert (waiting.state, waiting.logs()) == ("queued", "[script] before\n")
     Path("go").touch()
     assert [job.wait(TIMEOUT).state for job in (first, second)] == ["succeeded"] * 2
     assert "has lr 2" in second.logs(rank=0)
