@@ -8,7 +8,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import idling, memory, overhead, recording, startup, viewing
+from benchmarks import idling, memory, overhead, recording, startup, sweeping, viewing
 from benchmarks.rows import HEADER
 
 GROUPS = {
@@ -26,6 +26,7 @@ GROUPS = {
     "search": viewing.search,
     "ranks": viewing.many_ranks,
     "idle": idling.file_calls,
+    "sweep": sweeping.waiting_points,
     "estimate": memory.accuracy,
     "estimate-7b": memory.large_model,
 }

@@ -9,7 +9,7 @@ HEADER = (
     "| What | nblaunch | Against | Its figure | Result | Target | Met |\n"
     "|---|---|---|---|---|---|---|"
 )
-_SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "MB": 1e-6, "a second": 1}
+_SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "MB": 1e-6, "a second": 1, "% of a core": 100}
 
 
 def in_turn(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, list[float]]:

@@ -10,11 +10,13 @@ from nblaunch import __version__
 from nblaunch.cli.run import as_json, report, run
 from nblaunch.client import cleaning, following, listing
 from nblaunch.client.job import Job
+from nblaunch.client.sweeps import Sweep
 from nblaunch.errors import LaunchError
 from nblaunch.spec import values
 from nblaunch.spec.problems import count
 from nblaunch.spec.sizes import format_size
 from nblaunch.store import disk
+from nblaunch.system.waiting import wait_until
 
 
 def dispatch(argv: Sequence[str]) -> int:
@@ -39,22 +41,46 @@ def _ls(args: argparse.Namespace) -> None:
         _remark(disk.describe_total([job.run for job in jobs]))
 
 
-def _print_table(jobs: Sequence[Job]) -> None:
+def _print_table(jobs: listing.JobList) -> None:
+    """A sweep has a row too, and its points follow it."""
     row = "{:<23}{:<11}{:<7}{:<16}{:>10}{:>10}  {}".format
     print(row("ID", "STATE", "RANKS", "LAUNCHED", "SIZE", "SHARED", "NAME"))
     usages = disk.usages(job.run for job in jobs)
-    for job in jobs:
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(job.manifest.created))
-        usage = usages[job.run]
-        sizes = format_size(usage.size), format_size(usage.shared) if usage.shared else "-"
-        print(row(job.id, job.state, job.plan.world_size or "-", when, *sizes, job.name))
+    for top in jobs.top_level():
+        if isinstance(top, Sweep):
+            name = f"{top.name} (a sweep of {count(top.planned, 'point')})"
+            print(row(top.id, top.state, "-", _launched(top), "-", "-", name))
+        for job in top if isinstance(top, Sweep) else [top]:
+            if usage := usages.get(job.run):  # a search may have added it just now
+                sizes = format_size(usage.size), format_size(usage.shared) if usage.shared else "-"
+                name, ranks = "  " * (job is not top) + job.name, job.plan.world_size or "-"
+                print(row(job.id, job.shown_state, ranks, _launched(job), *sizes, name))
+
+
+def _launched(subject: Job | Sweep) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(subject.manifest.created))
 
 
 def _logs(args: argparse.Namespace) -> None:
-    """Print a job's output."""
+    """Print a job's output, or that of each point of a sweep."""
     if not args.job and not listing.jobs():
         raise LaunchError("No job was launched from this folder. Name one: nblaunch logs JOB.")
-    job = listing.attach(args.job) if args.job else listing.jobs()[0]
+    subject = listing.attach(args.job) if args.job else listing.jobs()[0]
+    if not isinstance(subject, Sweep):
+        _print_logs(subject, args)
+        return
+    printed = 0
+    while printed < len(subject) or (args.follow and _gets_more(subject, printed)):
+        job, printed = subject[printed], printed + 1
+        if args.follow or job.run.streams():
+            print(f"==> {job.name} ({job.id}) <==", flush=True)
+            _print_logs(job, args)
+    status = subject.status()
+    for text in (*status.notes, f"{subject.name} ({subject.id}) {status.state}. {status.detail}"):
+        _remark(text.rstrip())
+
+
+def _print_logs(job: Job, args: argparse.Namespace) -> None:
     if args.follow:
         following.echo(job, args.rank)
         report(job)
@@ -62,19 +88,27 @@ def _logs(args: argparse.Namespace) -> None:
         print(job.logs(args.rank, args.tail), end="")
 
 
+def _gets_more(sweep: Sweep, known: int) -> bool:
+    wait_until(lambda: sweep.ended or len(sweep) > known)
+    return len(sweep) > known
+
+
 def _stop(args: argparse.Namespace) -> None:
-    """Stop jobs, and wait until their processes are gone."""
-    jobs = [listing.attach(name) for name in args.jobs]
-    for job in jobs:
-        job.request_stop()
-    for job in jobs:
-        job.stop()
-        print(f"{job.name} ({job.id}) {job.state}")
+    """Stop jobs or sweeps, and wait until their processes are gone."""
+    subjects = [listing.attach(name) for name in args.jobs]
+    for subject in subjects:
+        subject.request_stop()
+    for subject in subjects:
+        subject.stop()
+        print(f"{subject.name} ({subject.id}) {subject.state}")
 
 
 def _export(args: argparse.Namespace) -> None:
     """Write a folder whose run.sh repeats a job."""
-    print(listing.attach(args.job).export(args.path))
+    if isinstance(job := listing.attach(args.job), Sweep):
+        best = f" The best is {point.id}." if (point := job.best) else ""
+        raise LaunchError(f"{job.name} is a sweep. Export one of its points.{best}")
+    print(job.export(args.path))
 
 
 def _clean(args: argparse.Namespace) -> int:

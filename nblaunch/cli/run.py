@@ -63,6 +63,8 @@ def as_json(job: Job) -> dict[str, Any]:
         "id": job.id,
         "name": job.name,
         "state": status.state,
+        "pruned": job.pruned,
+        "sweep": job.manifest.sweep or None,
         "exit_code": status.exit_code,
         "world_size": job.plan.world_size,
         "created": job.manifest.created,
@@ -81,7 +83,7 @@ def report(job: Job) -> int:
         _print(f"observed {observed}")
     for notice in job.notices:
         _print(f"{notice.kind}: {notice.message}")
-    _print(f"{job.name} ({job.id}) {status.state}. {job.failure or status.detail}".rstrip())
+    _print(f"{job.name} ({job.id}) {job.shown_state}. {job.failure or status.detail}".rstrip())
     return 1 if status.exit_code is None else status.exit_code
 
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from nblaunch.client import listing
 from nblaunch.client.job import Job
+from nblaunch.client.sweeps import Sweep
 from nblaunch.spec.spec import DEFAULT_GRACE
 from nblaunch.store import abandoned, disk
 from nblaunch.store.folder import RunFolder, all_runs, home
@@ -35,11 +36,13 @@ def clean(names: Sequence[str] = (), all: bool = False, older_than: float = 0) -
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a full disk may have no room for the lock's file
             stack.enter_context(locks.acquire(home() / "clean.lock"))
-        candidates = _named(names) if names else [*listing.jobs(all), *_without_job()]
+        candidates = _named(names) if names else _listed(all)
         cleaner = _Cleaner(time.time() - older_than, by_name=bool(names))
         for each in candidates:
             if isinstance(each, Job):
                 cleaner.clean_job(each)
+            elif isinstance(each, Sweep):
+                cleaner.clean_sweep(each)
             else:
                 cleaner.clean_folder(each)
         store = BlobStore.in_home(home())
@@ -52,9 +55,17 @@ def _without_job() -> list[RunFolder]:
     return list(filter(abandoned.holds_no_job, all_runs()))
 
 
-def _named(names: Sequence[str]) -> list[Job | RunFolder]:
+def _listed(all: bool) -> list[Job | Sweep | RunFolder]:
+    jobs = listing.jobs(all)
+    return [*jobs, *jobs.sweeps, *_without_job()]
+
+
+def _named(names: Sequence[str]) -> list[Job | Sweep | RunFolder]:
+    """A sweep comes after its points."""
     folders = {run.path.name: run for run in _without_job()}
-    return list(dict.fromkeys(folders.get(name) or listing.attach(name) for name in names))
+    found = [folders.get(name) or listing.attach(name) for name in names]
+    points = (job for each in found if isinstance(each, Sweep) for job in each)
+    return list(dict.fromkeys([*points, *found]))
 
 
 class _Cleaner:
@@ -76,6 +87,20 @@ class _Cleaner:
             self._keep(job.run, f"Slurm job {status.slurm_job} may still use it", ask=True)
         else:
             self._delete(job.run, job.delete)
+
+    def clean_sweep(self, sweep: Sweep) -> None:
+        """Its own folder goes with its last point, and is not counted as a run folder."""
+        status, folder = sweep.status(), RunFolder(sweep.dir)
+        is_old = status.state in ENDED and (status.ended or 0) <= self._ended_by
+        if is_old and not any(os.path.lexists(job.dir) for job in sweep):
+            size = disk.freed_by_deleting(folder)
+            try:
+                shutil.rmtree(folder.path)
+                self.report.freed += size
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                self.report.errors.append(f"Cannot delete {folder.path}: {explain(error)}")
 
     def clean_folder(self, run: RunFolder) -> None:
         """For one that holds no job."""

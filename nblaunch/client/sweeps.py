@@ -127,14 +127,14 @@ class Sweep(Comparison, Sequence[Job]):
             job.stop()
 
     def to_frame(self) -> pandas.DataFrame:
-        """A row for each point, by name: its settings, `state`, `steps` and the metric's score."""
+        """A row for each point: its settings, `state`, `steps_done`, and the last of the metric."""
         import pandas
 
-        jobs, scores = self.jobs, self.ranking().scores
+        jobs = self.jobs
         rows = [
             self.values_of(job)
-            | {"state": job.shown_state, "steps": job.summary().step or 0}
-            | {self.metric: scores.get(job, float("nan"))}
+            | {"state": job.shown_state, "steps_done": job.summary().step or 0}
+            | {self.metric: self.result(job).value}
             for job in jobs
         ]
         return pandas.DataFrame(rows, index=pandas.Index([job.name for job in jobs], name="job"))

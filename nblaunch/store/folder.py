@@ -43,11 +43,17 @@ class RunFolder:
     # Lines of {"launch", "step", "time"}: when the supervisor read a step in printed text.
     print_times = Below("metrics/print-times.jsonl")
 
-    def create(self) -> None:
+    def create(self, only_requests: bool = False) -> None:
+        """With `only_requests`, it lacks the folders that only a running job needs."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700)
+        (self.path / "requests").mkdir()
+        if not only_requests:
+            self.add_subfolders()
+
+    def add_subfolders(self) -> None:
         for name in _SUBFOLDERS:
-            (self.path / name).mkdir()
+            (self.path / name).mkdir(exist_ok=True)
 
     def active_folders(self) -> list[Path]:
         """Those in which ranks and requests make changes that a running job has to follow."""

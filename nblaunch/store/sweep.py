@@ -54,10 +54,8 @@ class SweepFolder(RunFolder):
     points_file = Below("points.jsonl")
     journal = Below("optuna.log")  # the study of a search
 
-    def create(self) -> None:
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.path.mkdir(mode=0o700)
-        STOP.path(self).parent.mkdir()
+    def add_subfolders(self) -> None:
+        """It has none of a job's."""
 
     def template(self, number: int) -> RunFolder:
         """The code and the record that its points get links to."""

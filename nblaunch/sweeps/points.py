@@ -99,7 +99,7 @@ def write_template(
 def write_waiting(folder: SweepFolder, spec: Spec, point: PlannedPoint, template: Template) -> None:
     """Its lock is a link to the sweep's, so it is alive for as long as the sweep's process is."""
     run, source = folder.run_of(point.id), template.run
-    run.create()
+    run.create(only_requests=True)
     sweeps_lock = os.path.realpath(folder.lock_file)
     run.lock_file.symlink_to(os.path.relpath(sweeps_lock, os.path.realpath(run.path)))
     if ship := code_of(source):
@@ -135,6 +135,7 @@ def start_point(sweep: SweepPayload, point: PlannedPoint) -> None:
         takes_cores=True,
         cold_because="--cold was given" if spec.options.cold else backend_for(spec).cold_because,
     )
+    run.add_subfolders()
     reserve_room(run)
     with locks.acquire(new_lock := run.path / ".lock") as lock:
         lock.write(socket.gethostname().encode())
