@@ -1,11 +1,7 @@
-import contextlib
-import os
-
 import pytest
 
 import nblaunch
-from tests.backends.clusters.machines import require
-from tests.backends.clusters.slurmd import CLIENTS, Cluster
+from tests.backends.clusters import slurmd
 from tests.backends.clusters.training import train
 from tests.conftest import own_folder
 from tests.kernels import Kernel
@@ -24,13 +20,7 @@ def losses(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running_cluster(tmp_path_factory):
-    require("slurmctld", "slurmd", "munged", "mungekey", *CLIENTS)
-    cluster = Cluster(tmp_path_factory.mktemp("slurm"))
-    with contextlib.closing(cluster), pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
-            patch.delenv(name)
-        patch.setenv("PATH", str(cluster.folder / "bin"), prepend=os.pathsep)
-        patch.setenv("SLURM_CONF", str(cluster.config))
+    with slurmd.running_cluster(tmp_path_factory.mktemp("slurm")) as cluster:
         yield cluster
 
 

@@ -1,8 +1,12 @@
 """A real Slurm with two nodes, which share the tests' files as a cluster shares its homes."""
 
+import contextlib
+import os
 import subprocess
 
-from tests.backends.clusters.machines import Network, program
+import pytest
+
+from tests.backends.clusters.machines import Network, program, require
 from tests.support import until
 
 NODES = ("cedar", "elm")
@@ -81,3 +85,15 @@ class Cluster(Network):
 
     def processes(self):
         return [process for node in self.machines.values() for process in node.processes()]
+
+
+@contextlib.contextmanager
+def running_cluster(folder):
+    """Meanwhile, this process's Slurm commands go to that cluster."""
+    require("slurmctld", "slurmd", "munged", "mungekey", *CLIENTS)
+    with contextlib.closing(Cluster(folder)) as cluster, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+            patch.delenv(name)
+        patch.setenv("PATH", str(cluster.folder / "bin"), prepend=os.pathsep)
+        patch.setenv("SLURM_CONF", str(cluster.config))
+        yield cluster
