@@ -178,7 +178,7 @@ class SweepView(JobRowsView):
 
     def _colour(self, snapshot: JobSnapshot) -> str:
         number = self._report.point_of(snapshot).number
-        return GREY if snapshot.shown_state == "pruned" else _CURVES[(number - 1) % len(_CURVES)]
+        return GREY if snapshot.shown_state == "pruned" else _CURVES[number % len(_CURVES)]
 
     def _charted(self, snapshot: JobSnapshot) -> ChartedJob:
         point = self._report.point_of(snapshot)

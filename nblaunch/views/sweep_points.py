@@ -20,7 +20,7 @@ _STATES = ("succeeded", "pruned", "failed", "stopped", "lost", "running", "start
 
 @dataclass
 class PointState:
-    number: int  # from 1
+    number: int  # its index in the sweep, and so from 0, as Optuna numbers its trials
     job: Job
     values: dict[str, Any]  # by setting
     state: str = ""  # as it is shown
@@ -85,7 +85,7 @@ class SweepPoints:
                 point.read()
         self._read_waiting()
         for job in self.sweep.jobs[len(self.points) :]:
-            self.points.append(PointState(len(self.points) + 1, job, self.sweep.values_of(job)))
+            self.points.append(PointState(len(self.points), job, self.sweep.values_of(job)))
             self.points[-1].read()
             self._turns.append(self.points[-1])
 

@@ -55,7 +55,7 @@ def test_the_best_point_comes_first_and_is_never_a_pruned_one(search):
         f"search: running ({counts})",
         "Best so far: lr 0.001 · act gelu · same 1 · loss 0.5",
     ]
-    assert "2 pruned 0.1 2 0.1 gelu" in page(view, "controls").text
+    assert "1 pruned 0.1 2 0.1 gelu" in page(view, "controls").text
     assert view.widget.charts[0]["curves"][1]["colour"] == GREY
 
 
@@ -112,7 +112,7 @@ def test_a_large_sweep_shows_a_page_and_reads_few_of_its_points_again(generate, 
     view = SweepView(nblaunch.attach(search.id))
     while view.is_reading:
         view.tick()
-    assert re.search(r"42 best succeeded 0 .* 61 running", page(view, "controls").text)
+    assert re.search(r"41 best succeeded 0 .* 60 running", page(view, "controls").text)
     assert page(view).actions.count("open") == 20 and len(curves(view.widget)) == 19
     assert len(describe(nblaunch.attach(search.id)).splitlines()) == 24
 
