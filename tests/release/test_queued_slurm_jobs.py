@@ -25,8 +25,12 @@ SBATCH = """
 """
 SQUEUE = """
     #!/bin/sh
+    cd "{queue}"
     for job; do :; done
-    cat "{queue}/$job"
+    case $job in
+        --format=*) for job in 41 42; do echo "$job $(cat $job)" | tr " " "|"; done ;;
+        *) cat "$job" ;;
+    esac
 """
 SCANCEL = """
     #!/bin/sh
@@ -35,7 +39,7 @@ SCANCEL = """
 SRUN = """
     #!/bin/sh
     while [ "${{1#--}}" != "$1" ]; do shift; done
-    SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_NODELIST=localhost exec "$@"
+    SLURM_JOB_ID=41 SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_NODELIST=localhost exec "$@"
 """
 
 
