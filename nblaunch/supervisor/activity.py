@@ -14,14 +14,13 @@ from nblaunch.system.files import append_line, size_of
 from nblaunch.system.log import log_failure
 from nblaunch.system.polling import CHANGES, Poller
 
-READ_EVERY = 8.0  # seconds, while no change is signalled
 # A longer gap between two checks means that this process was suspended, and perhaps the job too.
 _LONGEST_GAP = 1.5
 
 
 class ActivityWatch:
     def __init__(self, run: RunFolder, ranks: RankEvents, environ: Mapping[str, str]) -> None:
-        self._run, self._ranks, self._poller = run, ranks, Poller(READ_EVERY)
+        self._run, self._ranks, self._poller = run, ranks, Poller()
         self._first_look = self._next_look = variables.seconds(environ, variables.SILENCE)
         self._sizes: dict[str, int] = {}
         self._metrics_size = 0

@@ -17,7 +17,7 @@ from nblaunch.supervisor.observer import Observer
 from nblaunch.system.files import size_of
 from nblaunch.system.log import log_failure, logger
 
-_START_UP = 30.0  # seconds of silence that ranks always have before their first progress: imports
+_START_UP = 30.0  # seconds of silence that ranks always have before their first progress
 _LATE_OUTPUT = 0.5  # for output that a host has sent together with its stacks
 _NODE_MARGIN = 30.0  # so that a host which is out of reach is reported as lost, not as a hang
 
@@ -31,6 +31,7 @@ class HangTimeout:
         self._request: str | None = None
         self._stacks: dict[int, str] | None = None
         self._due = 0.0  # the silence at which the wait for the nodes ends
+        self._is_starting = False  # the launcher or the ranks may still be importing
         self._off_because = ""
         debugged = payload.spec.options.debug_rank, RankConfig.from_env(payload.plan.env).debug_rank
         if self._timeout and debugged != (None, None):
@@ -38,18 +39,20 @@ class HangTimeout:
 
     def check(self) -> Failure | None:
         """A failure if the job has to be stopped."""
-        if not self._timeout or self._activity.silence < self._timeout:
-            self._request = None
+        silence = self._activity.silence
+        if not self._timeout or silence < self._timeout:
+            self._request, self._is_starting = None, False
             return None
         ranks = self._observer.events.latest()
-        timeout = self._timeout
-        if timeout < _START_UP and not self._have_begun(ranks):
-            timeout = _START_UP
-        if self._activity.silence < timeout or (stacks := self._confirm(ranks)) is None:
+        timeout = max(self._timeout, _START_UP) if self._is_starting else self._timeout
+        if silence < timeout or (stacks := self._confirm(ranks)) is None:
+            return None
+        if timeout < _START_UP and not (stacks and self._have_begun(ranks)):
+            self._request, self._is_starting = None, True
             return None
         launch, attempt = (ranks[0].launch, ranks[0].attempt) if ranks else (0, 0)
-        if self._was_killed(ranks):  # and its launcher has neither restarted it nor ended
-            return hang_failure(self._hangs[-1])
+        if (launch, attempt) in [(hang.launch, hang.attempt) for hang in self._hangs]:
+            return self.failure()  # the launcher has neither restarted them nor ended
         diagnosis = explain_hang(stacks) if stacks else "No rank was running, or none answered."
         hang = Hang(
             time=time.time(),
@@ -65,6 +68,7 @@ class HangTimeout:
             record_hang(self._run, len(self._hangs), hang)
         self._hangs.append(hang)
         self._activity.reset()
+        self._request, self._is_starting = None, False
         if self._can_restart(ranks, hang):
             with log_failure("ask the nodes to kill their ranks"):
                 KILL.write(self._run, KillRequest(launch, attempt))
@@ -89,20 +93,13 @@ class HangTimeout:
         self._timeout, self._off_because = None, f"--hang-timeout is off, since {reason}."
 
     def _have_begun(self, ranks: list[RankProcess]) -> bool:
-        """Whether the newest ranks are past their start-up, and no others are about to start."""
-        run = self._run
-        if not ranks or self._was_killed(ranks) or len(run.launcher_calls()) > ranks[0].launch + 1:
-            return False
-        attempt = ranks[0].launch, ranks[0].attempt
-        return any(file[1:3] == attempt for file in run.hook_files()) or any(
+        """Whether these ranks have made any progress."""
+        run, attempts = self._run, {(rank.launch, rank.attempt) for rank in ranks}
+        return any(file[1:3] in attempts for file in run.hook_files()) or any(
             size_of(run.log(f"rank-{rank.rank}")) > rank.log_offset
             or size_of(run.metrics(rank.rank)) > rank.metrics_offset
             for rank in ranks
         )
-
-    def _was_killed(self, ranks: list[RankProcess]) -> bool:
-        hung = [(hang.launch, hang.attempt) for hang in self._hangs[-1:]]
-        return any((rank.launch, rank.attempt) in hung for rank in ranks)
 
     def _confirm(self, ranks: list[RankProcess]) -> dict[int, str] | None:
         """The stacks, once the nodes have answered and there is still no progress.

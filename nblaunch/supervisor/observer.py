@@ -15,7 +15,7 @@ from nblaunch.store.events import Note, RankEvents
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.losses import record_loss
 from nblaunch.store.records import Status, Summary
-from nblaunch.supervisor.activity import READ_EVERY, ActivityWatch
+from nblaunch.supervisor.activity import ActivityWatch
 from nblaunch.system.files import append_line, write_record, write_text
 from nblaunch.system.log import log_failure, logger
 from nblaunch.system.polling import Poller
@@ -30,7 +30,7 @@ class Observer:
         self.events = RankEvents(self._run)
         self._metrics = MetricsAggregator.of_job(self._run, self._spec.options, self._plan.steps)
         self.activity = ActivityWatch(self._run, self.events, payload.job_environ)
-        self._for_events, self._for_output = Poller(READ_EVERY), Poller(READ_EVERY)
+        self._for_events, self._for_output = Poller(), Poller()
         self._caught_up, self._has_read = True, False  # the second, since the last summary
         self._stage: object = None
         self.summary = Summary()  # as last written

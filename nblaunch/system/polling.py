@@ -7,7 +7,6 @@ files are also read at intervals.
 
 import contextlib
 import fcntl
-import math
 import os
 import signal
 import sys
@@ -18,7 +17,9 @@ from pathlib import Path
 
 # Both are ignored by default. Stop sends SIGCONT, and so does `WakeUpTimer`.
 SIGNALS = (signal.SIGURG, signal.SIGCONT)
-_SHARE_OF_QUIET = 0.1  # where changes may go unseen: the interval, as a share of the time with none
+# Where changes may go unseen, the pause is a share of the time since the last one.
+_SHARE_OF_QUIET, _LONGEST_UNSEEN = 0.1, 8.0
+_LONGEST_PAUSE = 16.0
 
 
 class FolderChanges:
@@ -59,7 +60,7 @@ class FolderChanges:
         if not self._descriptors:
             return 0
         quiet = time.monotonic() - self._last_time
-        return math.inf if self._sees_all else _SHARE_OF_QUIET * quiet
+        return _LONGEST_PAUSE if self._sees_all else min(_LONGEST_UNSEEN, _SHARE_OF_QUIET * quiet)
 
     def _arm(self) -> None:
         """Each folder signals only once, so a busy job sends no flood of signals."""
@@ -79,7 +80,7 @@ CHANGES = FolderChanges()
 class Poller:
     """For one reader. It is due after a change, and at least every `slowest` seconds."""
 
-    def __init__(self, slowest: float) -> None:
+    def __init__(self, slowest: float = _LONGEST_PAUSE) -> None:
         self._slowest, self._seen, self._last_time = slowest, -1, 0.0
 
     def is_due(self) -> bool:

@@ -28,6 +28,16 @@ HANGS = """
     dist.barrier()
     os._exit(0)
 """
+# A slow start, and then each kind of progress for longer than the timeout.
+BUSY = """
+    import time, torch, nblaunch
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
+    time.sleep(5)
+    for progress in (optimizer.step, lambda: nblaunch.log(x=1), print):
+        for _ in range(24):
+            progress()
+            time.sleep(0.25)
+"""
 SLEEPS = "import time\nprint('ready')\ntime.sleep(600)"
 
 
@@ -82,23 +92,10 @@ def test_ranks_that_the_launcher_does_not_restart_fail_as_a_hang_and_not_as_kill
     assert not any("restarted" in note for note in job.status().notes)
 
 
-def test_steps_metrics_and_output_are_progress_and_start_up_has_more_time():
-    program = """
-        import time, torch, nblaunch
-        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1)
-        time.sleep(4)
-        for progress in (optimizer.step, lambda: nblaunch.log(x=1), print):
-            for _ in range(16):
-                progress()
-                time.sleep(0.25)
-    """
-    job = nblaunch.launch(write("busy.py", program), hang_timeout=2.5).check()
-    assert recorded_hangs(job.run) == []
-
-
-def test_a_rank_that_hangs_before_any_progress_is_found_and_other_waits_are_no_hang():
+def test_a_rank_that_hangs_before_any_progress_is_found_and_progress_and_waits_are_no_hang():
     """The jobs run side by side, since each shows something only after a time."""
     silent = nblaunch.launch(write("silent.py", "import time\ntime.sleep(600)"), hang_timeout=1)
+    busy = nblaunch.launch(write("busy.py", BUSY), hang_timeout=4)
     program = write("sleeps.py", SLEEPS)
     unwatched = nblaunch.launch(program, env={"NBLAUNCH_SILENCE": "1"})
     debugged = nblaunch.launch(program, hang_timeout=1, debug_rank=0)
@@ -114,6 +111,7 @@ def test_a_rank_that_hangs_before_any_progress_is_found_and_other_waits_are_no_h
     assert any("--hang-timeout is off" in note for note in debugged.status().notes)
     assert [job.state for job in nblaunch.jobs() if job.name == "waits"] == ["queued"]
     held.close()
+    assert recorded_hangs(busy.check().run) == []
 
 
 def test_a_job_that_was_suspended_with_its_supervisor_goes_on():

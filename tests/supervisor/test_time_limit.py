@@ -26,11 +26,14 @@ SAVES = "time.sleep(1); report(SavedBeforeEnd(7))"
 
 
 def launch(statement, **options):
-    return nblaunch.launch(write("answers.py", ANSWERS), [statement], time_limit=6, **options)
+    return nblaunch.launch("answers.py", [statement], time_limit=6, **options)
 
 
 def test_the_ranks_save_first_and_the_wait_ends_in_each_way():
+    write("answers.py", ANSWERS)
     saves = launch(SAVES, nproc=2)
+    lines = f"torchrun --standalone answers.py '{SAVES}'\necho uploaded"
+    script = nblaunch.launch(write("run.sh", lines), time_limit=20)  # it starts cold
     fails_to = launch("report(SavedBeforeEnd(7, 'the disk is full'))")
     late = launch("pass", env={"NBLAUNCH_SAVE_TIMEOUT": "1"})
     finishes, stopped = launch("sys.exit()"), launch("pass")
@@ -51,14 +54,8 @@ def test_the_ranks_save_first_and_the_wait_ends_in_each_way():
     until(lambda: stopped.status().detail == f"{limit} It has up to 600 s to save a checkpoint.")
     stopped.stop()
     assert (stopped.state, stopped.failure) == ("stopped", None)
-
-
-def test_a_bash_script_saves_and_does_not_go_on():
-    write("answers.py", ANSWERS)
-    script = write("run.sh", f"torchrun --standalone answers.py '{SAVES}'\necho uploaded")
-    job = nblaunch.launch(script, time_limit=20).wait()
-    assert job.failure.message.endswith("It saved a checkpoint at step 7.")
-    assert "uploaded" not in job.logs()
+    assert script.wait().failure.message.endswith("It saved a checkpoint at step 7.")
+    assert "uploaded" not in script.logs()
 
 
 def test_time_in_a_queue_in_mid_run_does_not_count(monkeypatch):

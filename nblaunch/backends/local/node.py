@@ -20,7 +20,7 @@ from nblaunch.system.polling import CHANGES, Poller
 from nblaunch.system.process_tree import ProcessTree
 from nblaunch.system.termination import Termination
 
-_MEASURE_EVERY = 2.0
+_MEASURE_EVERY = 2.0  # and half as often while the job writes nothing
 _QUEUE_EVERY = 1.5  # after a wait of half a minute; more often until then
 _REQUESTS_EVERY = 2.0  # for those from another host, of which there is no signal
 
@@ -32,7 +32,7 @@ class NodeDriver(Driver):
         self.payload, self.run, self.host = payload, payload.run, socket.gethostname()
         self.tree = ProcessTree()
         CHANGES.watch(self.run.active_folders())
-        self._for_requests = Poller(_REQUESTS_EVERY)
+        self._for_requests, self._for_usage = Poller(_REQUESTS_EVERY), Poller(2 * _MEASURE_EVERY)
         self.stopping = False
         self.termination: Termination | None = None
         self._ranks = LocalRanks(self.run, payload.node, self.tree, payload.spec.grace)
@@ -73,7 +73,7 @@ class NodeDriver(Driver):
         if self._for_requests.is_due():
             self._answer_requests()
         self._ranks.kill_stragglers()
-        if time.monotonic() >= self._next_measure:
+        if time.monotonic() >= self._next_measure and self._for_usage.is_due():
             self._next_measure = time.monotonic() + _MEASURE_EVERY
             processes = dict(process.id for process in self.tree.scan())
             usage = self._ranks.usage(self.gpus())

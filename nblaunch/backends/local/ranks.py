@@ -20,14 +20,13 @@ from nblaunch.system.processes import Process, ProcessId
 from nblaunch.system.termination import Termination
 
 _STACKS_TIMEOUT = 2.0
-_READ_EVERY = 8.0  # seconds, while no change is signalled
 _UNWINDING = 1.0  # seconds from an uncaught exception to the end of the main thread, at most
 
 
 class LocalRanks:
     def __init__(self, run: RunFolder, node: int, tree: ProcessTree, grace: float) -> None:
         self._run, self._node, self._tree, self._grace = run, node, tree, grace
-        self._events, self._poller = RankEvents(run), Poller(_READ_EVERY)
+        self._events, self._poller = RankEvents(run), Poller()
         self._launcher_log = Tail(run.log(f"launcher-{node}"))
         self._measured: dict[int, tuple[float, float]] = {}  # by pid: the time, and CPU seconds
         self._terminations: dict[ProcessId, Termination] = {}

@@ -32,7 +32,7 @@ from nblaunch.system.log import log_failure
 from nblaunch.system.processes import ProcessId
 from nblaunch.system.termination import Termination
 
-_SCAN_EVERY, _SCAN_DURING_CALL = 0.5, 4.0
+_SCAN_EVERY = 0.5
 _UNTIL_RUNNING = 10.0  # seconds after which a script that has called no launcher counts as running
 _HOOK_TIME = 0.4  # CPU seconds: a launcher that has used more is past our hook, and importing torch
 _SET_ON_EACH_HOST = re.compile(r"\$\{(NODE_RANK|NNODES|MASTER_ADDR|MASTER_PORT)\}")
@@ -105,8 +105,9 @@ class ShellDriver(NodeDriver):
         self._report_state()
         self._note_training_without_launcher()
         if time.monotonic() >= self._next_scan:
-            pause = _SCAN_DURING_CALL if self._server.open_calls() else _SCAN_EVERY
-            self._next_scan = time.monotonic() + pause
+            self._next_scan = time.monotonic() + _SCAN_EVERY
+            if not self._server.open_calls():  # during one, the scans for the usage are enough
+                self.tree.scan()
             self._check_for_missed_launchers()
 
     def is_over(self) -> bool:
@@ -173,7 +174,7 @@ class ShellDriver(NodeDriver):
             self.note(training_without_launcher(program, self._server.payload.spec.options))
 
     def _check_for_missed_launchers(self) -> None:
-        members, calls = self.tree.scan(), self._server.calls
+        members, calls = self.tree.members.values(), self._server.calls
         ours = {process.pid for record in calls for process in self.tree.below(record.pid)}
         launches = [str(number) for number in range(len(calls))]
         for process in members:
