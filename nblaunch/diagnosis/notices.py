@@ -38,8 +38,8 @@ _NOT_RESUMED = (
     "own checkpoint, as nblaunch.config().restore() does."
 )
 _CANNOT_SAVE = (
-    "This job cannot save when its end is announced, so it loses what it has trained since its own "
-    "last checkpoint. "
+    "nblaunch cannot have this job save a checkpoint before it is ended, so it will lose the steps "
+    "since its own last one. "
 )
 _HOW_TO_SAVE = (
     "Trainer and Lightning save by themselves. In a plain loop, write `start = nblaunch.config()."
@@ -106,8 +106,8 @@ def _has_not_resumed(training: TrainingReports) -> bool:
 def _cannot_save(
     training: TrainingReports, options: Options, ranks: RankEvents, has_trained: bool
 ) -> str:
-    """A plain --slurm job has only a note, which its rank reports."""
-    if not (options.time_limit or options.requeue):
+    """A plain --slurm job has only a note, from its rank. A group keeps its variables."""
+    if options.group or not (options.time_limit or options.requeue):
         return ""
     processes = training.processes or ranks.latest()
     if found := [event for process in processes if (event := process.last(CanSave))]:

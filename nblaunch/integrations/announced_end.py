@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from nblaunch.compat.stdlib import run_exit_functions
 from nblaunch.errors import LaunchError
@@ -75,25 +75,19 @@ class AnnouncedEnd:
         An exception would run the program's `finally` blocks, which may save again.
         """
         received: list[int] = []
-        handlers: dict[int, Any] = {
-            signal.SIGTERM: lambda number, _: received.append(number),
-            signal.SIGCHLD: signal.SIG_DFL,  # torch's handler raises when a loader's worker ends
-        }
-        with contextlib.ExitStack() as stack:  # a group's cell is interrupted, and its rank lives
-            with contextlib.suppress(ValueError):  # it is not the main thread
-                for number, handler in handlers.items():
-                    if (earlier := signal.signal(number, handler)) is not None:
-                        stack.callback(signal.signal, number, earlier)
-            self._flush()
-            _flush_output()
-            report(SavedBeforeEnd(step, error))
-            while not received:
-                time.sleep(_POLL_INTERVAL)
-            run_exit_functions()  # in which trackers send what they hold
-            _flush_output()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
-            os._exit(128 + signal.SIGTERM)  # the program has blocked the signal
+        with contextlib.suppress(ValueError):  # it is not the main thread
+            signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's raises when a worker ends
+        self._flush()
+        _flush_output()
+        report(SavedBeforeEnd(step, error))
+        while not received:
+            time.sleep(_POLL_INTERVAL)
+        run_exit_functions()  # in which trackers send what they hold
+        _flush_output()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(128 + signal.SIGTERM)  # a container's first process ignores it
 
 
 def first_line(error: Exception) -> str:

@@ -49,8 +49,10 @@ def _before_training(
     if any(args[:1]) or keywords.get("trial"):  # a search of hyperparameters
         return None
     state.end.report_can_save()
-    given, training = resume_from_checkpoint, state.trainings[folder]
-    state.trainings[folder] += 1
+    given = resume_from_checkpoint
+    if not (given and state.trainings[folder]):  # or else it goes on with the one before
+        state.trainings[folder] += 1
+    training = state.trainings[folder] - 1
     if given or state.options.is_read("resume"):
         found = own_checkpoint(state.context, folder, training)  # it is past the program's choice
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nblaunch.system.files import bytes_of
 
-# In a checkpoint: how many earlier calls of `train()` in its process had the same output folder.
+# In a checkpoint: how many trainings its process had begun earlier in the same output folder.
 TRAINING_FILE = "nblaunch_training.txt"
 
 

@@ -129,7 +129,7 @@ class LoopSaver:
             end.report_can_save(resumes=self._restore is not None)
         if isinstance(loop, str) and not self._has_noted:
             self._has_noted, options = True, end.options()
-            if end.reported and (options.slurm or options.time_limit):
+            if end.reported and (options.slurm or options.time_limit) and not options.group:
                 end.note(
                     _LATE.format("it has not called cfg.restore()" if loop == _NO_CALL else loop)
                 )
