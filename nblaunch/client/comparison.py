@@ -46,6 +46,7 @@ class Ranking(NamedTuple):
     scores: dict[Job, float]
     step: int | None = None  # that of the scores, if they are not the last values
     note: str = ""  # why no job is best, or at which steps the jobs are compared
+    best_step: int = 0  # that of the best job's score
 
 
 class Comparison(Viewable):
@@ -90,7 +91,8 @@ class Comparison(Viewable):
             note += "fewer steps than those that have finished."
         pick = min if self.mode == "min" else max
         ranked = (job for job, score in scores.items() if math.isfinite(score))
-        return Ranking(pick(ranked, key=scores.__getitem__, default=None), scores, step, note)
+        best = pick(ranked, key=scores.__getitem__, default=None)
+        return Ranking(best, scores, step, note, ends[best] if best and step is None else step or 0)
 
     def result(self, job: Job) -> JobResult:
         """It is read only once for a job that has ended."""
