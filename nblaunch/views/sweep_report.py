@@ -45,8 +45,7 @@ class SweepReport:
             return
         for key, value in best.values.items():
             yield self.safe_name(key), self.safe_name(setting_text(key, value))
-        value, step = self.ranking.scores[best.job], self.ranking.step
-        step = self.sweep.result(best.job).step if step is None else step
+        value, step = self.ranking.scores[best.job], self.ranking.best_step
         early = "" if best.state == "succeeded" else f" at step {step:,} ({best.state})"
         yield self.safe_name(self.sweep.metric), units.number(value) + early
 
@@ -71,9 +70,7 @@ class SweepReport:
     def setting_columns(self) -> list[JobColumn]:
         def column(key: str) -> JobColumn:
             def cell(snapshot: JobSnapshot) -> str:
-                return snapshot.safe_name(
-                    setting_text(key, self.point_of(snapshot).values.get(key))
-                )
+                return self.safe_name(setting_text(key, self.point_of(snapshot).values.get(key)))
 
             values = (point.values.get(key) for point in self.points.points)
             numeric = all(isinstance(value, int | float | None) for value in values)

@@ -93,8 +93,9 @@ def test_trials_come_while_it_is_open_and_it_is_final_only_with_the_sweep(genera
         search.add("succeeded", [lr], lr=lr)
         view.tick()
         assert view.needs_ticks and f"Best so far lr {lr} loss {lr}" in page(view).text
-    last = search.add("running", lr=3)
+    last = search.add("running", [0, 3], lr=3)
     view.tick()
+    assert "Best so far lr 3 loss 3 at step 1 (running)" in page(view).text
     press(view, "stop_all")
     assert STOP.is_made(search.folder) and STOP.is_made(last.run)
     search.end("stopped")
