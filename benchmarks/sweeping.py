@@ -37,14 +37,16 @@ def waiting_points(folder: Path, repeats: int) -> Iterator[str]:
         assert [status.state for status in statuses[1:]] == ["queued"] * POINTS
         processes = [psutil.Process(each.supervisor[0]) for each in statuses if each.supervisor]
         shares = [_share_of_a_core(processes) for _ in range(repeats)]
-        # A forked supervisor shares torch with the forkserver. PSS counts its part of that.
-        memory = sum(process.memory_full_info().pss for process in processes)
-        on_disk = sum(usage.size for usage in disk.usages(job.run for job in runs[1:]).values())
+        # The supervisor is a fork, and shares torch with the forkserver, which is there anyway.
+        own, *forks = (process.memory_full_info() for process in processes)
+        memory = own.rss + sum(fork.uss for fork in forks)
+        usages = disk.usages(job.run for job in runs[1:]).values()
+        on_disk = sum(each.size - each.shared for each in usages) + max(e.shared for e in usages)
     finally:
         runs.stop()
     yield bound(f"Memory for {POINTS:,} waiting points", [memory], "MB", 200)
     yield bound(f"CPU for {POINTS:,} waiting points", shares, "% of a core", 3)
-    yield bound(f"Disk for {POINTS:,} waiting points, links counted in each", [on_disk], "MB", 100)
+    yield bound(f"Disk for {POINTS:,} waiting points", [on_disk], "MB", 50)
     yield bound(f"`sweep()` of {POINTS:,} points returns", [seconds], "s", 20)
 
 

@@ -60,7 +60,7 @@ class Sweep(Comparison, Sequence[Job]):
 
     @property
     def jobs(self) -> list[Job]:
-        """The points so far, but for deleted ones. It is a new list whenever it has grown."""
+        """The points so far, in their order. Ask again for those that a search adds later."""
         with _OPENING:
             points = self.stored.points()[len(self._values) :] if self.stored else []
             if self.stored and points:
@@ -75,6 +75,7 @@ class Sweep(Comparison, Sequence[Job]):
 
     @property
     def id(self) -> str:
+        """It has the form of a job's id."""
         return self.stored.id if self.stored else ""
 
     @property
