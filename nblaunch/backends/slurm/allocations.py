@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ from nblaunch.spec.options import Options
 from nblaunch.store.events import RankEvents, Saved, SavedBeforeEnd
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.requests import END, STOP, RequestFile
-from nblaunch.system.files import bytes_of
+from nblaunch.system.files import bytes_of, stat_of
 
 MAX_WITHOUT_PROGRESS = 3
 
@@ -20,20 +21,21 @@ ADOPTED = RequestFile("adopted", str)  # its supervisor does not know the job's 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Allocation:
+class SlurmAllocation:
     restarts: int  # Slurm's count of the requeues before it
     first_attempt: int
     master_addr: str
     master_port: int
+    started: float  # the job's start, moved forward by its waits between allocations
     end: str = ""  # why it was cut short, as one of Slurm's states, if a node has seen that
     gave_up: bool = False  # the job is not requeued again, for lack of progress
     requeue_error: str = ""
 
 
-_ALLOCATIONS = RequestFile("allocations", tuple[Allocation, ...])
+_ALLOCATIONS = RequestFile("allocations", tuple[SlurmAllocation, ...])
 
 
-def allocations(run: RunFolder) -> tuple[Allocation, ...]:
+def allocations(run: RunFolder) -> tuple[SlurmAllocation, ...]:
     return _ALLOCATIONS.read(run) or ()
 
 
@@ -41,7 +43,11 @@ def begin_allocation(
     run: RunFolder, options: Options, restarts: int, master: tuple[str, int]
 ) -> None:
     """On node 0, before the other nodes start: clear what the last allocation has left."""
+    started = time.time()
     if earlier := allocations(run):
+        reports = (stat_of(run.node_file(node)).st_mtime for node in run.nodes())
+        ended = max(reports, default=earlier[-1].started)
+        started = earlier[-1].started + (started - ended)
         for node in run.nodes():
             run.node_file(node).unlink(missing_ok=True)
             run.node_progress_file(node).unlink(missing_ok=True)
@@ -49,11 +55,12 @@ def begin_allocation(
             ABORT.path(run).unlink(missing_ok=True)
             END.path(run).unlink(missing_ok=True)
     used = [p.attempt + 1 for each in RankEvents(run).refresh().processes.values() for p in each]
-    allocation = Allocation(
+    allocation = SlurmAllocation(
         restarts=restarts,
         first_attempt=max(used + [each.first_attempt + 1 for each in earlier], default=0),
         master_addr=master[0],
         master_port=master[1],
+        started=started,
         gave_up=makes_no_progress(run, options),
     )
     _ALLOCATIONS.write(run, (*earlier, allocation))

@@ -52,6 +52,8 @@ class SlurmDriver(ThreadedDriver):
     def __init__(self, payload: JobPayload) -> None:
         if (earlier := payload.run.status()) and earlier.slurm_job:
             self._progress = replace(decode(Progress, encode(earlier)), notes=())
+            if every := allocations(payload.run)[1:]:
+                self.report(started=every[-1].started)
         super().__init__(payload)
 
     def run_job(self) -> ExitStatus:
@@ -120,8 +122,14 @@ class SlurmDriver(ThreadedDriver):
             self.report(state="queued", detail=slurm.waiting(job, found.reason))
         elif found.state == "RUNNING" and self._progress.state == "queued":
             self.report(state="starting", detail="")
-        if self._progress.started and self.payload.spec.options.requeue:
-            self.report(notes=describe_requeues(self.run, job, found.state in _WAITING))
+        self._report_requeues(job, is_waiting=found.state in _WAITING)
+
+    def _report_requeues(self, job: str, is_waiting: bool) -> None:
+        """The nodes know how long the job has waited, also while it had no supervisor."""
+        if self.payload.spec.options.requeue and (every := allocations(self.run)):
+            started = every[-1].started if every[1:] else self._progress.started
+            ended = every if is_waiting else every[:-1]
+            self.report(started=started, notes=describe_requeues(job, ended))
 
     def _check_nodes(self) -> object:
         """Report the job's start. Returns a value that changes when the job begins or ends."""
@@ -142,11 +150,10 @@ class SlurmDriver(ThreadedDriver):
 
     def _batch_exit_status(self, job: str, state: str) -> ExitStatus:
         self._check_nodes()
+        self._report_requeues(job, is_waiting=False)
         if state in (FORGOTTEN, "FAILED"):  # srun may have failed before the controller said why
             state = slurm.state_in_output(slurm_output(self.run), "JOB") or state
             state = "CANCELLED" if state == slurm.REQUEUED else state  # while it waited again
-        if self.payload.spec.options.requeue:
-            self.report(notes=describe_requeues(self.run, job, is_waiting=False))
         if state in (FORGOTTEN, "FAILED"):  # the nodes have ended before Slurm had to end them
             state = self._announced_end() or state
         if failure := slurm_failure(self.run, job, state):

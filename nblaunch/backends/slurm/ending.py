@@ -8,7 +8,7 @@ import threading
 from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm import allocations
-from nblaunch.backends.slurm.allocations import ABORT, Allocation
+from nblaunch.backends.slurm.allocations import ABORT, SlurmAllocation
 from nblaunch.backends.slurm.commands import AllocationClock, SlurmClient
 from nblaunch.backends.slurm.signals import TERMINATING, descendants, has_handler
 from nblaunch.errors import LaunchError
@@ -26,7 +26,7 @@ _RETRY_AFTER = 10.0
 class AllocationEnd:
     """Every node ends its own ranks. Node 0 also asks Slurm why, and says when all have saved."""
 
-    def __init__(self, payload: JobPayload, allocation: Allocation, node: int) -> None:
+    def __init__(self, payload: JobPayload, allocation: SlurmAllocation, node: int) -> None:
         self._run, self._options = payload.run, payload.spec.options
         self._allocation, self._node = allocation, node
         self._slurm, self._job = SlurmClient(dict(os.environ)), os.environ["SLURM_JOB_ID"]

@@ -1,11 +1,13 @@
 """Tells the user why Slurm has cut a job's allocations short, and what was saved."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nblaunch.backends.notifying import notify_end
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm.allocations import (
     MAX_WITHOUT_PROGRESS,
+    SlurmAllocation,
     allocations,
     is_stopped,
     slurm_output,
@@ -13,7 +15,6 @@ from nblaunch.backends.slurm.allocations import (
 from nblaunch.diagnosis.evidence import find_cause
 from nblaunch.errors import Failure
 from nblaunch.launchers import slurm
-from nblaunch.spec.problems import count
 from nblaunch.store.announcing import describe_save
 from nblaunch.store.events import RankEvents
 from nblaunch.store.folder import RunFolder
@@ -42,12 +43,11 @@ def slurm_failure(run: RunFolder, job: str, state: str) -> Failure | None:
     return replace(failure, message=" ".join(filter(None, sentences)))
 
 
-def describe_requeues(run: RunFolder, job: str, is_waiting: bool) -> tuple[str, ...]:
-    """A note, if the job has been requeued. `is_waiting` says that its last allocation is over."""
-    ended = allocations(run)[: None if is_waiting else -1]
+def describe_requeues(job: str, ended: Sequence[SlurmAllocation]) -> tuple[str, ...]:
+    """A note on the allocations after which the job was requeued, if there are any."""
     if not ended:
         return ()
-    times = count(len(ended), "time")
+    times = f"{len(ended)} times" if ended[1:] else "once"
     cause = f" The last time, it {slurm.describe_end(ended[-1].end)}."
     known = ended[-1].end in slurm.REQUEUED_AFTER
     return (f"Slurm job {job} has been requeued {times}.{cause * known}",)

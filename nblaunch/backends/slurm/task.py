@@ -13,7 +13,13 @@ from dataclasses import replace
 from nblaunch.backends.cluster import LATE_FAILURES, drive_node, node_payload
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm import allocations
-from nblaunch.backends.slurm.allocations import ABORT, ADOPTED, FOR_SCANCEL, Allocation, have_ended
+from nblaunch.backends.slurm.allocations import (
+    ABORT,
+    ADOPTED,
+    FOR_SCANCEL,
+    SlurmAllocation,
+    have_ended,
+)
 from nblaunch.backends.slurm.ending import AllocationEnd
 from nblaunch.backends.slurm.outcomes import notify_outcome
 from nblaunch.backends.slurm.signals import TaskSignals, run_in_orphan
@@ -65,7 +71,7 @@ def _take_part(payload: JobPayload, signals: TaskSignals) -> int:
 
 
 def _run_to_the_end(
-    payload: JobPayload, allocation: Allocation, node: int, signals: TaskSignals
+    payload: JobPayload, allocation: SlurmAllocation, node: int, signals: TaskSignals
 ) -> int:
     """It stays until the other nodes no longer need it to."""
     run = payload.run
@@ -105,7 +111,7 @@ def _is_first_left(payload: JobPayload, node: int) -> bool:
     return payload.spec.options.requeue and ended[:1] == [node]
 
 
-def _run(payload: JobPayload, allocation: Allocation, node: int, end: AllocationEnd) -> int:
+def _run(payload: JobPayload, allocation: SlurmAllocation, node: int, end: AllocationEnd) -> int:
     spec, master = payload.spec, (allocation.master_addr, allocation.master_port)
     try:
         environ = {variables.SHUTDOWN_TIMEOUT: _LONGER_THAN_ANY_GRACE, **_gloo_interface(node)}
@@ -135,7 +141,7 @@ def _nnodes() -> int:
     return int(os.environ["SLURM_NTASKS"])
 
 
-def _allocation(payload: JobPayload, node: int) -> Allocation:
+def _allocation(payload: JobPayload, node: int) -> SlurmAllocation:
     """Node 0 picks the port, since only it can know a free one."""
     options, run = payload.spec.options, payload.run
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -145,7 +151,7 @@ def _allocation(payload: JobPayload, node: int) -> Allocation:
         address = options.master_addr or socket.gethostname()
         allocations.begin_allocation(run, options, restarts, (address, port))
 
-    def current() -> list[Allocation]:
+    def current() -> list[SlurmAllocation]:
         return [each for each in allocations.allocations(run) if each.restarts == restarts]
 
     if not wait_until(current, _FILE_TIMEOUT):

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 import nblaunch
+from nblaunch.backends.slurm.allocations import allocations
 from nblaunch.store.events import CanSave, SavedBeforeEnd
 from nblaunch.store.steps import last_step
 from tests.backends.clusters.training import WAITING, supervisor_of
@@ -210,3 +212,34 @@ def test_requeue_is_refused_inside_an_allocation():
     command = ["salloc", sys.executable, "-m", "nblaunch", "run", "--slurm", "--requeue", "wait.sh"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert "--requeue needs a Slurm job of its own" in done.stderr
+
+
+SERVICE = """
+from http.server import BaseHTTPRequestHandler, HTTPServer
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        print(self.rfile.read(int(self.headers["Content-Length"])).decode(), flush=True)
+        self.send_response(200)
+        self.end_headers()
+server = HTTPServer(("127.0.0.1", 0), Handler)
+print(server.server_port, flush=True)
+server.handle_request()
+"""
+
+
+def test_with_no_supervisor_a_node_sends_the_end_and_counts_the_wait(cluster, folder):
+    pytest.importorskip("apprise")
+    received = folder / "received"
+    cluster.machines["cedar"].serve(sys.executable, "-c", SERVICE, log=received)
+    url = f"json://127.0.0.1:{int(until(received.read_text))}"
+    script = write("late.sh", '[ "$SLURM_RESTART_COUNT" ] && exit 3; echo waiting; sleep 999')
+    job = nblaunch.launch(script, slurm=True, sbatch="-w cedar", requeue=True, notify=url)
+    end_supervisor(job)
+    until(lambda: job.run.nodes())
+    cluster.ask("scontrol", "requeue", number_of(job))
+    until(lambda: cluster.ask("squeue", "-h", "-o", "%T") == "PENDING")
+    time.sleep(waited := 3)
+    cluster.start_again(number_of(job))
+    until(lambda: '"late failed"' in received.read_text())
+    first, _ = allocations(job.run)
+    assert job.wait().status().started >= first.started + waited
