@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import nblaunch
+from nblaunch.client.sweeps import Sweep
 from nblaunch.rank.configuration import Config
 from nblaunch.spec.options import FRONTEND_OPTIONS, OPTIONS
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
 BEGIN, END = "<!-- `make reference` writes from here -->", "<!-- to here -->"
-JOB = """id name dir state failure observed notices provenance wait result results logs metrics
+JOB = """id name dir state pruned failure observed notices provenance wait result results logs metrics
 outputs timing profile stacks stop rerun set export"""
+SWEEP = "id name dir state jobs best wait stop differences to_frame"
 
 
 def options() -> Iterator[str]:
@@ -58,6 +60,7 @@ def page() -> str:
         *members("Functions", nblaunch, functions),
         *members("Classes", nblaunch, [n for n in nblaunch.__all__ if n not in functions]),
         *members("`Job`", nblaunch.Job, JOB.split()),
+        *members("`Sweep`", Sweep, SWEEP.split()),
         *members("`config()`", Config, methods),
         "",
         textwrap.fill(f"Its values are {values}. {Config.__doc__}", 100),

@@ -21,6 +21,11 @@ def test_a_notebook_runs_and_leaves_no_job_running(notebook, folder):
     assert [job for job in nblaunch.jobs(all=True) if not job.ended] == []
     if notebook.stem == "quickstart":
         assert float(re.search(r"held-out digits: ([\d.]+)%", done.stdout)[1]) > 95
+    if notebook.stem == "06-sweep":
+        found = re.findall(r"^\w+: (\d+) steps in .* eval_loss ([\d.]+)\.$", done.stdout, re.M)
+        (grid_steps, grid_loss), (steps, loss) = ((int(n), float(x)) for n, x in found)
+        assert steps < grid_steps / 2
+        assert loss < 1.15 * grid_loss < 0.45
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -25,6 +25,7 @@ from nblaunch.system.waiting import wait_until
 if TYPE_CHECKING:
     import pandas
 
+_SUMMARY_TIMEOUT = 5.0  # a supervisor completes the summary just after it has recorded the end
 _OPENING = threading.Lock()  # a view reads the points too, in a thread of its own
 
 
@@ -132,6 +133,7 @@ class Sweep(Comparison, Sequence[Job]):
         import pandas
 
         jobs = self.jobs
+        wait_until(lambda: all(job.settled for job in jobs if job.ended), _SUMMARY_TIMEOUT)
         rows = [
             self.values_of(job)
             | {"state": job.shown_state, "steps_done": job.summary().step or 0}

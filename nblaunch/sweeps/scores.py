@@ -19,7 +19,8 @@ class Scores:
         self._metric, self._mode = metric, mode
         self._readers: dict[str, ExactMetrics] = {}  # all of these by the job's id
         self._checks: dict[str, Checks] = {}
-        self._pruned_at: dict[str, int] = {}
+        # What a point logs after it was found behind depends on how soon it stops, and is left out.
+        self._pruned: dict[str, Checks] = {}
         self._lengths: list[int] = []  # the last step of each point that has succeeded
         self._names: dict[str, None] = {}  # of the other metrics
         self.is_logged = False  # by any point
@@ -39,13 +40,13 @@ class Scores:
 
     def why_to_prune(self, job: StoredJob) -> str:
         """Empty if it should go on. The reason is given only once."""
-        if job.id in self._pruned_at or not (own := self._checks.get(job.id)):
+        if job.id in self._pruned or not (own := self._checks.get(job.id)):
             return ""
-        others = (self._compared(each).values for each in self._checks if each != job.id)
+        others = (each.values for id, each in (self._checks | self._pruned).items() if id != job.id)
         share = self._share_done(own, job.run.summary() or Summary())
         behind = find_behind(own, share, others, self._metric, self._mode)
         if behind:
-            self._pruned_at[job.id] = behind.step
+            self._pruned[job.id] = own.up_to(behind.step)
         return behind.reason if behind else ""
 
     def finish(self, job: StoredJob) -> tuple[dict[int, float], float | None]:
@@ -56,8 +57,8 @@ class Scores:
         if job.id not in self._checks:
             return {}, None
         if job.pruned:
-            return self._compared(job.id).values, None
-        self._pruned_at.pop(job.id, None)  # it has ended before it could be stopped
+            return self._pruned.get(job.id, self._checks[job.id]).values, None
+        self._pruned.pop(job.id, None)  # it has ended before it could be stopped
         own = self._checks[job.id]
         if job.state != "succeeded" or not math.isfinite(own.last):
             return self._checks.pop(job.id).values, None
@@ -72,11 +73,6 @@ class Scores:
         if near := nearest(self._metric, self._names):
             return f"Did you mean metric={near!r}?"
         return f"They have {', '.join([*self._names][:8])}." if self._names else ""
-
-    def _compared(self, job_id: str) -> Checks:
-        """What a point has logged after it was found behind depends on how soon it stopped."""
-        checks = self._checks[job_id]
-        return checks.up_to(self._pruned_at[job_id]) if job_id in self._pruned_at else checks
 
     def _share_done(self, own: Checks, summary: Summary) -> float:
         """0 while neither the point nor one that has finished shows how long it will run."""

@@ -1,7 +1,5 @@
 """Sweeps whose points have two ranks, on the ssh hosts and through Slurm."""
 
-
-
 import nblaunch
 from tests.backends.clusters.sshd import BARE_PYTHON
 from tests.backends.clusters.test_ssh import hosts  # noqa: F401
