@@ -17,8 +17,8 @@ from nblaunch.spec.options import FRONTEND_OPTIONS, OPTIONS
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
 BEGIN, END = "<!-- `make reference` writes from here -->", "<!-- to here -->"
-JOB = """id name dir state pruned failure observed notices provenance wait result results logs metrics
-outputs timing profile stacks stop rerun set export"""
+JOB = """id name dir state pruned failure observed notices provenance wait result results logs
+metrics outputs timing profile stacks stop rerun set export"""
 SWEEP = "id name dir state jobs best wait stop differences to_frame"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import socket
 import time
@@ -102,9 +103,8 @@ class SweepStart:
             with locks.acquire(folder.lock_file) as lock:
                 write_record(folder.manifest_file, self._manifest())
                 payload = self._launch_cells() if self._in_group else self._write_points()
-                spawn_detached(
-                    str(points.__package__), to_json(payload), folder, self._environ, lock.fileno()
-                )
+                package, text = str(points.__package__), to_json(payload)
+                spawn_detached(package, text, folder, self._environ, lock.fileno())
             return StoredSweep(folder)
 
     def _refuse_options(self) -> None:
@@ -241,6 +241,7 @@ class SweepStart:
 
     def _add(self, job: Job, values: Values) -> None:
         self.jobs.append(job)
+        os.utime(self._folder.lock_file)  # the heartbeat, until the sweep's process gives it
         points.list_point(self._folder, job, values, self._spec.options)
 
     def _payload(

@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from nblaunch.backends.base import TICK
 from nblaunch.errors import LaunchError
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.secrets import Masker
@@ -32,7 +31,7 @@ from nblaunch.system.log import log_failure, logger
 from nblaunch.system.processes import ProcessId
 
 _HEARTBEAT_EVERY = 5.0
-_LONGEST_PAUSE = 0.5  # seconds, once nothing has happened for a while
+_LONGEST_PAUSE = 1.0  # seconds. No device idles meanwhile, since the next point is in the queue
 _MOST_WITHOUT_METRIC = 3  # trials that succeed, after which a search gives up
 
 
@@ -79,9 +78,8 @@ class SweepProcess:
         self._signal = signal.Signals(number).name
 
     def _loop(self) -> None:
-        self._machine.set_state(
-            "running", started=time.time(), supervisor=ProcessId.of(os.getpid())
-        )
+        own = ProcessId.of(os.getpid())
+        self._machine.set_state("running", started=time.time(), supervisor=own)
         if space := self._payload.space:
             self._study = Study(self._sweep, space, self._payload.seed, self._mask)
         with contextlib.suppress(OSError):  # a trial's plan may have a relative path, as --python
@@ -101,9 +99,8 @@ class SweepProcess:
                 time.sleep(max(self._pause(), min(2.0, 50 * (time.process_time() - began))))
 
     def _pause(self) -> float:
-        """Short while a point starts, since the next may find devices too."""
-        quiet = time.monotonic() - self._last_change
-        return min(TICK if self._manifest.prune else _LONGEST_PAUSE, 0.02 + quiet / 10)
+        """Short after a start: the next point may find devices too, and this one may be brief."""
+        return min(_LONGEST_PAUSE, 0.02 + (time.monotonic() - self._last_change) / 40)
 
     def _heartbeat(self) -> None:
         """It is also that of every waiting point."""
@@ -143,20 +140,15 @@ class SweepProcess:
 
     def _check_metric(self) -> None:
         """Says so if points succeed without it. A search can then learn nothing, and gives up."""
-        scores, manifest = self._scores, self._manifest
-        notes: tuple[str, ...] = ()
-        if not scores.is_logged and self._ends["succeeded"]:
-            hint = scores.hint() or (
-                "They log no metrics." if self._study or manifest.prune else ""
-            )
-            text = f"No point has logged the metric {manifest.metric}. {hint}"
-            if self._study and self._ends["succeeded"] >= min(
-                _MOST_WITHOUT_METRIC, manifest.planned
-            ):
-                self._end_early("failed", f"The search has given up. {text}")
-            elif hint:
-                notes = (text,)
-        self._machine.set_state("running", notes=notes)
+        manifest, succeeded, note = self._manifest, self._ends["succeeded"], ""
+        if succeeded and not self._scores.is_logged:
+            is_needed = manifest.is_search or manifest.prune
+            if hint := self._scores.hint() or "They log no metrics." * is_needed:
+                note = f"No point has logged the metric {manifest.metric}. {hint}"
+            if manifest.is_search and succeeded >= min(_MOST_WITHOUT_METRIC, manifest.planned):
+                self._end_early("failed", f"The search has given up. {note}")
+                note = ""
+        self._machine.set_state("running", notes=(note,) if note else ())
 
     def _end_early(self, state: State, detail: str) -> None:
         if not self._early_end:

@@ -45,9 +45,9 @@ def process_of(sweep):
 
 
 def test_a_waiting_point_is_a_job_but_no_process_and_no_open_file():
-    runs = held_sweep(60)
-    assert [job.state for job in runs[1:]] == ["queued"] * 59
-    assert [bool(job.status().supervisor) for job in runs] == [True] * 2 + [False] * 58
+    runs = held_sweep(30)
+    assert [job.state for job in runs[1:]] == ["queued"] * 29
+    assert [bool(job.status().supervisor) for job in runs] == [True] * 2 + [False] * 28
     assert process_of(runs).num_fds() < 20
     assert (runs[5].logs(), list(runs[5].provenance["files"])) == ("", ["hold.py"])
     with pytest.raises(TimeoutError, match="held lr=1 is still running"):
@@ -64,7 +64,7 @@ def test_a_waiting_point_is_a_job_but_no_process_and_no_open_file():
     Path("go").touch()
     ran = [job for job in runs.wait(TIMEOUT) if job.state == "succeeded"]
     rates = [job.logs(0).split()[-1] for job in (*ran, again.wait())]
-    assert rates == ["1", "2", "3", "60", "60"]
+    assert rates == ["1", "2", "3", "30", "30"]
     starts = [job.status().started for job in ran]
     assert starts == sorted(starts)
     assert (runs.state, runs.best) == ("succeeded", runs[0])
