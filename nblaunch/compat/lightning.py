@@ -34,6 +34,17 @@ def close_epoch(trainer: Any) -> None:
     private(trainer, "fit_loop.epoch_loop.batch_progress.reset_on_run", _FEATURE)()
 
 
+def end_epoch_as_usual(trainer: Any) -> None:
+    """At the end of a resumed epoch, Lightning leaves out the schedulers that follow a metric.
+
+    Before 2.5 it also steps the others twice. A metric that is missing would be an error.
+    """
+    configs = (config for config in trainer.lr_scheduler_configs if config.reduce_on_plateau)
+    if all(config.monitor in trainer.callback_metrics for config in configs):
+        private(trainer.fit_loop, "_restarting", _FEATURE)
+        trainer.fit_loop._restarting = False
+
+
 def train_loaders(trainer: Any) -> list[Any]:
     return list(private(trainer, "fit_loop._combined_loader.flattened", _FEATURE))
 

@@ -53,6 +53,7 @@ class _Fit:
     step: int | None = None  # Lightning's count, after the latest batch
     epoch_state: Any = None
     resumed: DataPosition | None = None  # until its epoch has begun
+    has_position: bool = False
 
 
 _fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()  # by Trainer
@@ -76,6 +77,7 @@ def install(module: ModuleType) -> None:
     before(epoch_loop, "on_run_start", _before_epoch)
     after(epoch_loop, "on_run_start", _find_position)
     after(epoch_loop, "on_advance_end", _after_batch)
+    before(fit_loop, "on_advance_end", _before_epoch_end)
     after(fit_loop, "on_advance_end", _after_epoch)
 
 
@@ -175,12 +177,18 @@ def _find_position(state: HookState, loop: Any, _: None) -> None:
     trainer = loop.trainer
     if not (fit := _fits.get(trainer)) or not (position := fit.resumed):
         return
-    fit.resumed = None
+    fit.resumed, fit.has_position = None, True
     if not any(hasattr(loader, "load_state_dict") for loader in compat.train_loaders(trainer)):
         _set_state(trainer, fit.epoch_state)
         compat.skip_batches(trainer, position.batches)
     if position.batches:
         _set_state(trainer, position.state)
+
+
+@hook(_RESUMING)
+def _before_epoch_end(state: HookState, loop: Any) -> None:
+    if (fit := _fits.get(loop.trainer)) and fit.has_position:
+        compat.end_epoch_as_usual(loop.trainer)
 
 
 def _generators(trainer: Any) -> list[Any]:

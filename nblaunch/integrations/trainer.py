@@ -50,8 +50,8 @@ def _before_training(
         return None
     state.end.report_can_save()
     given = resume_from_checkpoint
-    if not (given and state.trainings[folder]):  # or else it goes on with the one before
-        state.trainings[folder] += 1
+    continues = bool(given and state.trainings[folder])  # the training before it
+    state.trainings[folder] += not continues
     training = state.trainings[folder] - 1
     if given or state.options.is_read("resume"):
         found = own_checkpoint(state.context, folder, training)  # it is past the program's choice
@@ -65,6 +65,8 @@ def _before_training(
         )
     if not (checkpoint := found or given) or checkpoint is True:
         return None
+    if found and state.steps.count and not continues:  # its steps follow the earlier trainings'
+        state.steps.count_from(state.steps.count + int(found.rpartition("-")[2]))
     state.steps.checkpoint = str(checkpoint)
     if arguments.save_only_model and not any(Path(checkpoint).glob("rng_state*")):
         report(Noticed("not-resumed", _ONLY_WEIGHTS.format(checkpoint)))

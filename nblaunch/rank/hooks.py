@@ -1,6 +1,8 @@
 """Turns the hooks on for a job, and connects them to `config()` and to the writer of metrics."""
 
+import functools
 import os
+from typing import Any
 
 from nblaunch.integrations import hooks, patching
 from nblaunch.integrations.announced_end import AnnouncedEnd
@@ -19,7 +21,9 @@ def start(context: RankContext) -> None:
     """A group's rank calls it again for each cell."""
     global _state
     end = AnnouncedEnd(context, _flush)
-    saver = loop_saver.LoopSaver(context, end, configuration.is_used)
+    saver = loop_saver.LoopSaver(
+        end, functools.partial(_write_checkpoint, context), configuration.is_used
+    )
     loop_saver.use(saver)
     _state = HookState(context, configuration.options_read, metrics.log_to, end, earlier=_state)
     _state.before_step = saver.before_step
@@ -30,6 +34,13 @@ def start(context: RankContext) -> None:
         from nblaunch.rank.trial import start_trial
 
         start_trial(_state)
+
+
+def _write_checkpoint(context: RankContext, step: int, objects: dict[str, Any]) -> None:
+    """With no `keep`: the program's own checkpoints may be those of its best model."""
+    from nblaunch.training.checkpoints import write  # which imports torch
+
+    write(context, step, None, objects)
 
 
 def _flush() -> None:

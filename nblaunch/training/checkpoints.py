@@ -32,7 +32,7 @@ def save(context: RankContext, step: Any, keep: Any, objects: dict[str, Any]) ->
     keep = None if keep is None else _parse_count("keep", keep, 1)
     path = write(context, step, keep, objects)
     if saver := loop_saver.current():
-        saver.saved(step, keep, objects, is_last=_on_rank_0(saver.end.is_requested))
+        saver.saved(step, objects, is_last=_on_rank_0(saver.end.is_requested))
     return path
 
 

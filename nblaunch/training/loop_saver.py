@@ -7,6 +7,7 @@ before the next iteration. If that point, the step or an object is in doubt, the
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import linecache
@@ -22,8 +23,9 @@ from typing import Any
 
 from nblaunch.compat.stdlib import callers
 from nblaunch.integrations.announced_end import AnnouncedEnd, first_line
-from nblaunch.integrations.context import RankContext
-from nblaunch.training.loop_source import Site, Source, StepLoop, find_step_loop, stale_object
+from nblaunch.training.loop_source import ParsedFile, Site, StepLoop, find_step_loop, stale_object
+
+Write = Callable[[int, dict[str, Any]], None]  # a checkpoint's step, and its objects
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = {
@@ -38,6 +40,7 @@ _STALE = "`{}` may be up to date only there"
 _LATE = "When this job's end is announced, it can save only at its own next cfg.save(), since {}."
 _NEVER = "This job cannot save when its end is announced, since {}."
 _NO_CALL = "it uses neither Trainer, Lightning nor cfg.restore()"
+_NO_RESTORE = "it has not called cfg.restore()"
 _MID_PASS = (
     "The last checkpoint is from the middle of a pass over a DataLoader. A resumed run has the "
     "same batches only if the program skips those that are done, or saves the loader's state."
@@ -57,30 +60,27 @@ class _Given:
 
 
 class LoopSaver:
-    def __init__(
-        self, context: RankContext, end: AnnouncedEnd, uses_config: Callable[[], bool]
-    ) -> None:
-        self._context, self.end, self._uses_config = context, end, uses_config
+    def __init__(self, end: AnnouncedEnd, write: Write, uses_config: Callable[[], bool]) -> None:
+        self.end, self._write, self._uses_config = end, write, uses_config
         self._restore: _Given | None = None
         self._save: _Given | None = None
-        self._keep: int | None = None
-        self._sources: dict[str, Source | None] = {}
-        self._is_checked = self._has_noted = False
+        self._sources: dict[str, ParsedFile | None] = {}
+        self._is_checked = self._has_noted = self._has_put_off = False
         self._found: dict[tuple[Site, ...], StepLoop | str] = {}
         self._stepped: list[Any] = []  # the optimizers of this iteration, once the end is known
 
     def restored(self, objects: dict[str, Any]) -> None:
         if self.end.can_come:
             self._restore, self._save = self._record("restore", objects), None
-            self._is_checked = False
+            self._is_checked, self._stepped = False, []
             if self._has_save_call():
                 self.end.report_can_save()
 
-    def saved(self, step: int, keep: int | None, objects: dict[str, Any], is_last: bool) -> None:
+    def saved(self, step: int, objects: dict[str, Any], is_last: bool) -> None:
         """After the program's own `cfg.save`. `is_last` says that the end has been announced."""
         if not self.end.can_come:
             return
-        self._save, self._keep = self._record("save", objects), keep
+        self._save = self._record("save", objects)
         self.end.report_can_save(resumes=self._restore is not None)
         if is_last and (not self._restore or self._restore.objects.keys() <= objects.keys()):
             self.end.answer(step)
@@ -130,9 +130,7 @@ class LoopSaver:
         if isinstance(loop, str) and not self._has_noted:
             self._has_noted, options = True, end.options()
             if end.reported and (options.slurm or options.time_limit) and not options.group:
-                end.note(
-                    _LATE.format("it has not called cfg.restore()" if loop == _NO_CALL else loop)
-                )
+                end.note(_LATE.format(_NO_RESTORE if loop == _NO_CALL else loop))
             elif not end.reported and options.slurm and not (options.requeue or options.time_limit):
                 end.note(_NEVER.format(loop))
 
@@ -164,34 +162,46 @@ class LoopSaver:
         return frame.f_trace
 
     def _save_between_iterations(self, loop: StepLoop, frame: FrameType) -> None:
-        from nblaunch.training.checkpoints import write
-
-        given, stepped, self._stepped = self._restore or self._save, self._stepped, []
+        given, step = self._restore or self._save, 0
         objects = given.alive() if given else {}
-        if any(each is None for each in objects.values()) or _accumulates(objects, stepped):
-            return
-        step = 0
         try:
-            step = (
-                operator.index(eval(loop.variable, frame.f_globals, frame.f_locals)) + loop.offset
-            )
-            write(self._context, step, self._keep, objects)
+            step = operator.index(_value(loop.variable, frame)) + loop.offset
+            if not self._has_put_off and _ends_a_pass(loop, frame, step):
+                self._has_put_off = True  # until the code after each epoch has run
+                return
+            stepped, self._stepped = self._stepped, []
+            if any(each is None for each in objects.values()) or _accumulates(objects, stepped):
+                return
+            self._write(step, objects)
         except Exception as error:
             self.end.answer(step, first_line(error))
-        if _loses_position(objects):
-            self.end.note(_MID_PASS)
+        with contextlib.suppress(Exception):  # a sampler's `__len__` may raise anything
+            if _loses_position(objects):
+                self.end.note(_MID_PASS)
         self.end.answer(step)
+
+
+def _value(variable: str, frame: FrameType) -> Any:
+    return eval(variable, frame.f_globals, frame.f_locals)
+
+
+def _ends_a_pass(loop: StepLoop, frame: FrameType, step: int) -> bool:
+    for variable in loop.passes_over:
+        with contextlib.suppress(Exception):  # it has no length
+            if step % len(_value(variable, frame)) == 0:
+                return True
+    return False
 
 
 def _trace_nothing(*_: Any) -> None:
     """A frame's own trace function is called only while the thread has one."""
 
 
-def _read(file: str, frame: FrameType) -> Source | None:
+def _read(file: str, frame: FrameType) -> ParsedFile | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has warned of its syntax already
-            return Source("".join(linecache.getlines(file, frame.f_globals)))
+            return ParsedFile("".join(linecache.getlines(file, frame.f_globals)))
     except (SyntaxError, ValueError, RecursionError):
         return None
 

@@ -21,7 +21,7 @@ _WRAPPERS = ("tqdm", "track", "progress_bar")
 Loop = ast.For | ast.While
 
 
-class Source:
+class ParsedFile:
     """One file, or one cell."""
 
     def __init__(self, text: str) -> None:
@@ -74,7 +74,7 @@ class Source:
 class Site:
     """The line that one frame of a stack is at."""
 
-    source: Source
+    source: ParsedFile
     line: int
 
     @property
@@ -97,6 +97,7 @@ class StepLoop:
     node: Loop
     variable: str
     offset: int
+    passes_over: list[str]  # the variables in its header, if it is a `for` within another loop
 
     @property
     def header(self) -> range:
@@ -114,7 +115,9 @@ def find_step_loop(stack: Sequence[Site], restore: Sequence[Site]) -> StepLoop |
         found = _from_restore(stack[depth].source, loop, start) if start else None
         found = found or _from_save(stack[depth], loop)
         if found and loop.body[0].lineno > loop.lineno:
-            return StepLoop(depth, loop, *found)
+            is_inner = loop is not loops[-1][1]
+            header = ast.walk(loop.iter) if isinstance(loop, ast.For) and is_inner else ()
+            return StepLoop(depth, loop, *found, [_text(n) for n in header if _is_variable(n)])
     return None
 
 
@@ -122,7 +125,7 @@ def stale_object(
     given: ast.Call,
     kinds: Mapping[str, str],
     loop: StepLoop,
-    sources: Collection[Source],
+    sources: Collection[ParsedFile],
 ) -> str | None:
     """The name of an object in the call `given` that may be out of date between two iterations.
 
@@ -152,7 +155,7 @@ class _Start:
 
     text: str
     added: int
-    source: Source
+    source: ParsedFile
     statement: ast.stmt
 
 
@@ -195,7 +198,7 @@ def _start_in(stack: Sequence[Site], loop: Loop, restore: Sequence[Site]) -> _St
     return start
 
 
-def _is_changed(source: Source, node: ast.AST, start: _Start, before: float) -> bool:
+def _is_changed(source: ParsedFile, node: ast.AST, start: _Start, before: float) -> bool:
     is_home = source is start.source and source.scope_of(node) is source.scope_of(start.statement)
     changes = source.assignments(node, start.text, before)
     return any(not is_home or change.lineno > start.statement.lineno for change in changes)
@@ -211,7 +214,7 @@ def _passed_as(text: str, call: ast.Call | None, function: ast.FunctionDef) -> s
     return next((n for n, value in passed.items() if _text(value) == text), text * (not is_hidden))
 
 
-def _from_restore(source: Source, loop: Loop, start: _Start) -> tuple[str, int] | None:
+def _from_restore(source: ParsedFile, loop: Loop, start: _Start) -> tuple[str, int] | None:
     """For `for step in range(start, N)`, and for a counter that begins at `start`."""
     if counted := _counted(loop):
         value, added = _split_sum(counted[1])
@@ -295,7 +298,7 @@ def _ends_by(loop: Loop, counter: str, start: str) -> bool:
     return _mentions(header, start) or any(_mentions(test, counter) for test in (header, *exits))
 
 
-def _is_prepared(source: Source, save: ast.Call, text: str) -> bool:
+def _is_prepared(source: ParsedFile, save: ast.Call, text: str) -> bool:
     """Whether the block with the save has `state["best"] = best`, or `optimizer.eval()`."""
     block = next(n for n in source.around(save) if isinstance(n, (ast.If, *_LOOPS, *_SCOPES)))
     if isinstance(block, _LOOPS) or any(

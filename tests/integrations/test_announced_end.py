@@ -1,10 +1,13 @@
 """When the end is announced all ranks save at one step, and a next attempt gives the same bits."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from nblaunch.diagnosis.notices import find_notices
+from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.store.announcing import last_save
 from nblaunch.store.events import SavedBeforeEnd
 from nblaunch.store.requests import END
@@ -60,6 +63,12 @@ def interrupted(source, ends=1, at=3, **options):
         steps.append(saved(job))
         restart(job)
     return succeeded(job), steps
+
+
+def notices_under_requeue(job):
+    ranks, options = job.ranks(), replace(job.spec.options, requeue=True)
+    found = find_notices(TrainingReports(job.run, ranks), options, job.plan, ranks, True)
+    return " ".join(notice.message for notice in found)
 
 
 def assert_same_bits(job, unbroken):
@@ -151,11 +160,13 @@ class Module(L.LightningModule):
         self.average = 0.9 * self.average + self.net[0].weight.detach().sum()
 
     def validation_step(self, x, index):
-        self.log("val_loss", self.net(x).square().mean())
+        self.log("val_loss", -float(self.global_step))
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+        falling = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        return [optimizer], [falling, {"scheduler": plateau, "monitor": "val_loss"}]
 
 module = Module()
 trainer = L.Trainer(max_steps=14, logger=False)
@@ -209,6 +220,7 @@ def test_a_rank_that_has_saved_waits_and_then_runs_only_its_exit_functions(no_ho
     assert logs.count("trackers flushed") == 2
     assert not [text for text in ("own handler", "after the loop", "Traceback") if text in logs]
     assert job.metrics()["done"].max() == step
+    assert "has not called cfg.restore()" in notices_under_requeue(job)
 
 
 def test_a_job_with_a_time_limit_and_no_way_to_save_says_so_at_its_first_step():
@@ -216,3 +228,4 @@ def test_a_job_with_a_time_limit_and_no_way_to_save_says_so_at_its_first_step():
     job = start_cell(COMMON + cell, time_limit="1h", nproc=1)
     assert until(lambda: kinds(job)) == ["cannot-save"]
     assert "restore(model=model" in job.notices[0].message
+    assert "A new allocation starts from the beginning" in notices_under_requeue(job)

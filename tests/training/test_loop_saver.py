@@ -176,6 +176,20 @@ FORMS = {
                 cfg.save(state["total"], OBJECTS, state=state)
         """,
     ),
+    "saves within an epoch, and has just ended one": (
+        3,
+        """
+        loader = DataLoader(torch.randn(6, 4), 2, shuffle=True)
+        step = cfg.restore(OBJECTS, state=state)
+        for epoch in range(step // 3, 4):
+            for x in tqdm(loader):
+                train_step(x)
+                step += 1
+                if step % 10 == 0:
+                    cfg.save(step, OBJECTS, state=state)
+            state["total"] += random.random()
+        """,
+    ),
     # In the rest, only the program's own save is right.
     "a dict made in the call": (
         10,
@@ -305,7 +319,7 @@ for number, (name, source) in enumerate(sources.items()):
     result = results[name] = {"answer": run(file, f"out-{number}", announces=True)}
     result["notes"] = " ".join(notes()[earlier:])
     result["can_save"] = hooks._state.end.reported
-    result["kept"] = [path.name for path in pathlib.Path(f"out-{number}").glob("*/*/step-*")]
+    result["kept"] = sorted(path.name for path in pathlib.Path(f"out-{number}").glob("*/*/step-*"))
     result["resumed"], result["unbroken"] = run(file, f"out-{number}"), run(file, f"new-{number}")
 results
 """
@@ -341,9 +355,9 @@ def test_a_loop_that_only_its_own_save_can_end_says_so_at_its_start(results):
     assert results["for"]["notes"] == results["counts epochs"]["notes"] == ""
 
 
-def test_a_loop_that_only_saves_keeps_its_numbering_and_its_limit(results):
+def test_a_loop_that_only_saves_keeps_its_numbering_and_its_own_checkpoints(results):
     result = results["only saves"]
-    assert (result["answer"], result["kept"]) == ((3, ""), ["step-3"])
+    assert (result["answer"], result["kept"]) == ((3, ""), ["step-1", "step-3"])
     assert not result["can_save"].resumes
 
 
