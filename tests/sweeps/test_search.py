@@ -8,6 +8,7 @@ import time
 import pytest
 
 import nblaunch
+from nblaunch.backends.queue import cores
 from nblaunch.views.snapshot import JobSnapshot
 from nblaunch.views.text import job_text
 from tests.backends.test_notify import KEY, files_with, service  # noqa: F401
@@ -39,7 +40,8 @@ LEVEL = """
 
 
 def test_points_that_fall_behind_are_pruned_and_one_message_names_the_best(service):  # noqa: F811
-    grid, options = {"level": [2, 3, 9, "nan", 1]}, {"steps": 100, "params": {"level": 0}}
+    grid = {"level": [2, 3, 9, "nan", 1]}
+    options = {"steps": 100, "params": {"level": 0}, "nproc": cores()}  # so one runs at a time
     runs = nblaunch.sweep(
         write("level.py", LEVEL), grid, prune=True, name="level", notify=service.url(), **options
     ).wait(TIMEOUT)
