@@ -55,11 +55,14 @@ class FolderChanges:
                 self._arm()
             return self._armed_at
 
+    def quiet_time(self) -> float:
+        return time.monotonic() - self._last_time
+
     def longest_pause(self) -> float:
         """How long a reader may wait for a signal before it looks by itself."""
         if not self._descriptors:
             return 0
-        quiet = time.monotonic() - self._last_time
+        quiet = self.quiet_time()
         return _LONGEST_PAUSE if self._sees_all else min(_LONGEST_UNSEEN, _SHARE_OF_QUIET * quiet)
 
     def _arm(self) -> None:

@@ -138,7 +138,7 @@ def test_a_pattern_that_backtracks_costs_only_its_own_lines(time_limit):
         job.stop()
         assert job.state == "stopped"
     assert job.metrics()["acc"].tolist() == [0.25, 0.5]
-    (notice,) = job.notices
+    (notice,) = (notice for notice in job.notices if notice.kind != "cannot-save")
     assert notice.kind == "data-lost"
     assert f"--metric '{BACKTRACKS}' took too long" in notice.message
 

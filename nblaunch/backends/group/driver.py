@@ -22,9 +22,12 @@ from nblaunch.store.records import ENDED, NodeReport, Status
 from nblaunch.store.requests import STACKS, STOP
 from nblaunch.system.files import write_record
 from nblaunch.system.log import log_failure
+from nblaunch.system.polling import CHANGES, Poller
 
 _INTERRUPT_DELAY = 3.0  # after an error on one rank, for the others to raise the same one
 _STUCK = 1.0  # seconds in a collective that a rank which has left the cell never began
+# The group's status and its node's report give no signal, but they follow changes that do.
+_IDLE_AFTER, _IDLE_EVERY = 3.0, 2.0
 _START_AGAIN = "Its variables are gone: run its cells again, from the first."
 
 
@@ -38,6 +41,8 @@ class CellDriver(Driver):
         self._earlier = [cell.run for cell in cells if cell.number < self._cell.number]
         self._ranks = RankEvents(payload.run)
         self._node_report: NodeReport | None = None
+        self._poller = Poller(_IDLE_EVERY)
+        CHANGES.watch(self._group.run.active_folders())
         self._begun = self._stopping = False
         self._interrupt_at: float | None = None
         self._stuck_since: float | None = None
@@ -54,6 +59,10 @@ class CellDriver(Driver):
         self._stopping = True
 
     def poll(self) -> ExitStatus | None:
+        is_ending = self._stopping or self._interrupt_at or self._dead_since or self._broken_because
+        is_idle = self._begun and not is_ending and CHANGES.quiet_time() > _IDLE_AFTER
+        if not self._poller.is_due() and is_idle:
+            return None
         group = _status(self._group.run)
         if group.state in ENDED:
             self.report(notes=())
