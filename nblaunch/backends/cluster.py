@@ -26,9 +26,11 @@ from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import Progress
 from nblaunch.system.files import write_record
 from nblaunch.system.log import log_failure
+from nblaunch.system.polling import Poller
 from nblaunch.system.wakeup import WakeUpTimer
 
 LATE_FAILURES = 1.0  # seconds for the other nodes to report a failure that may have come first
+STOP_EVERY = 1.0  # seconds between a node's looks for a request from another host
 _READ_NODES_EVERY = 1.0
 
 
@@ -100,11 +102,12 @@ def node_payload(
 def run_node(payload: JobPayload, must_stop: Callable[[], bool]) -> ExitStatus:
     """On a node: drive its part of the job until the last process is gone."""
     signals: list[int] = []
+    poller = Poller(STOP_EVERY)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
 
     def stop_if_due(driver: NodeDriver) -> None:
-        if signals or must_stop():
+        if signals or (poller.is_due() and must_stop()):
             driver.stop()
 
     return drive_node(payload, stop_if_due)

@@ -21,7 +21,7 @@ from nblaunch.spec.codec import to_json
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.options import Options
 from nblaunch.spec.secrets import Masker
-from nblaunch.spec.variables import SILENCE, seconds
+from nblaunch.spec.variables import check_timeouts
 from nblaunch.store.batch_search import BatchSearch
 from nblaunch.store.folder import all_runs, new_run
 from nblaunch.store.job import StoredJob
@@ -81,7 +81,7 @@ class SweepStart:
         self._submission, self._settings, self._folder = submission, settings, new_sweep()
         spec = submission.spec
         self._environ = points.definition_of(spec, spec.options).environ
-        seconds(self._environ | spec.options.env, SILENCE)  # a bad value is refused here
+        check_timeouts(self._environ | spec.options.env)
         self._space = space_of(given, spec.options) if settings.trials else {}
         # The points of a search are not known yet, so some samples stand for them.
         self._values = samples_of(self._space) if self._space else grid.points_of(given)

@@ -20,6 +20,7 @@ from nblaunch.store.events import (
     RankEvents,
     Restored,
 )
+from nblaunch.store.notifications import unsent
 
 _COMPARED = {
     "world_size": "world size",
@@ -93,6 +94,7 @@ def find_notices(
     found += (Notice("option-not-applied", text, name) for name, text in missed.items())
     found += (Notice(kind, text) for kind, text in code_notices(run))
     found += (Notice("data-lost", text) for text in lost_data(run))
+    found += (Notice("not-notified", text) for text in unsent(run))
     found += (Notice(event.kind, event.message) for _, event in ranks.every(Noticed))
     return list(dict.fromkeys(found))
 

@@ -30,6 +30,12 @@ SAVE_TIMEOUT = "NBLAUNCH_SAVE_TIMEOUT"  # how long ranks may take to save, after
 DEFAULT_SECONDS = {SILENCE: 120.0, WARM_IDLE: 1800.0, HOST_TIMEOUT: 60.0, SAVE_TIMEOUT: 600.0}
 
 
+def check_timeouts(environ: Mapping[str, str]) -> None:
+    """Those that a supervisor reads are refused at the launch, where the user sees it."""
+    for name in (SILENCE, SAVE_TIMEOUT):
+        seconds(environ, name)
+
+
 def seconds(environ: Mapping[str, str], name: str) -> float:
     try:
         return float(DURATION.read(environ.get(name) or DEFAULT_SECONDS[name]))

@@ -14,7 +14,7 @@ from nblaunch.backends.registry import backend_for
 from nblaunch.errors import LaunchError
 from nblaunch.forkserver import client
 from nblaunch.spec.codec import from_json, to_json
-from nblaunch.spec.variables import SILENCE, seconds
+from nblaunch.spec.variables import check_timeouts
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.job import StoredJob
 from nblaunch.store.records import ENDED, Status
@@ -37,7 +37,7 @@ def start_forkserver(environ: Mapping[str, str], libraries: Iterable[str] = ()) 
 
 def start_supervisor(payload: JobPayload, lock: int) -> None:
     """Pass on the payload and the run folder's lock, so that the lock is never free."""
-    seconds(payload.job_environ, SILENCE)  # a bad value is refused here, where the user sees it
+    check_timeouts(payload.job_environ)
     reason = payload.cold_because or client.why_never_warm(payload)
     if not reason:
         start_forkserver(payload.environ)

@@ -29,15 +29,16 @@ from nblaunch.spec.spec import Spec
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.job import StoredJob
 from nblaunch.store.liveness import is_waiting
-from nblaunch.store.records import Status
+from nblaunch.store.records import ENDED
 from nblaunch.store.requests import STOP
 from nblaunch.store.stopping import end_waiting
 from nblaunch.store.sweep import SweepFolder, SweepPoint
 from nblaunch.supervisor.start import start_supervisor
+from nblaunch.supervisor.state import StateMachine
 from nblaunch.sweeps.grid import Values, plain_value
 from nblaunch.sweeps.payload import PlannedPoint, SweepPayload, Template
 from nblaunch.system import locks
-from nblaunch.system.files import append_line, bytes_of, write_record
+from nblaunch.system.files import append_line, bytes_of
 
 
 def definition_of(spec: Spec, options: Options, sweep_id: str = "") -> JobDefinition:
@@ -107,7 +108,7 @@ def write_waiting(folder: SweepFolder, spec: Spec, point: PlannedPoint, template
     for file in (source.sources, source.provenance_file, source.git_diff):
         if file.exists():
             link_or_copy(file, run.path / file.name)
-    write_record(run.status_file, Status(state="queued", detail="Waiting for its turn in a sweep."))
+    StateMachine(run).set_state("queued", detail="Waiting for its turn in a sweep.")
     job = definition_of(spec, point.options, folder.path.name)
     write_manifest(job, point.plan, run, in_files=template.secrets.values())
 
@@ -150,9 +151,9 @@ def fail_point(sweep: SweepPayload, point: PlannedPoint, message: str) -> None:
     """For one that cannot start."""
     run, spec = sweep.folder.run_of(point.id), replace(sweep.spec, options=point.options)
     failure = Failure("launch-error", Masker(known_secrets(spec, sweep.environ))(message))
-    ended = Status(state="failed", ended=time.time(), exit_code=1, failure=failure)
-    run.reserve.unlink(missing_ok=True)
-    write_record(run.status_file, ended)
+    machine = StateMachine(run)
+    if machine.status.state not in ENDED:
+        machine.set_state("failed", detail="", ended=time.time(), exit_code=1, failure=failure)
     run.lock_file.unlink(missing_ok=True)
 
 

@@ -86,6 +86,7 @@ def test_the_end_is_sent_once_with_the_metrics_and_the_cause_and_no_secret(servi
     assert f"(exception): Rank 0: ValueError: no access with {MASK}" in message["message"]
     assert "Step 3. Last metrics: loss 0.25." in message["message"]
     [text] = until(lambda: unsent(job.run))
+    assert [(n.kind, n.message) for n in job.notices] == [("not-notified", text)]
     assert 'could not send "train failed": service 2 (JSON) refused it' in text
     notifying.notify_end(payload_of(job), "failed", wait=60)
     assert service.titles() == ["train failed"] * 2

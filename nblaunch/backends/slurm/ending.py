@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 
+from nblaunch.backends.cluster import STOP_EVERY
 from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm import allocations
@@ -16,6 +17,7 @@ from nblaunch.launchers import slurm
 from nblaunch.store.announcing import announce_end, can_save, last_save
 from nblaunch.store.events import RankEvents
 from nblaunch.system.log import log_failure, logger
+from nblaunch.system.polling import Poller
 from nblaunch.system.termination import Termination
 
 _TIME_TO_SAVE = 120.0  # seconds before Slurm's time limit, unless that is over a quarter of it
@@ -31,6 +33,7 @@ class AllocationEnd:
         self._allocation, self._node = allocation, node
         self._slurm, self._job = SlurmClient(dict(os.environ)), os.environ["SLURM_JOB_ID"]
         self._ranks = RankEvents(self._run)
+        self._for_abort = Poller(STOP_EVERY)
         self._notes: list[str] = []
         self._signalled = False
         self._cause = ""  # one of Slurm's states
@@ -64,7 +67,7 @@ class AllocationEnd:
             elif self.terminated:
                 self.interrupted, driver.termination = True, Termination(grace=math.inf)
                 driver.stop()
-        if allocations.is_aborted(self._run):
+        if self._for_abort.is_due() and allocations.is_aborted(self._run):
             driver.stop()
 
     def conclude(self, node_is_lost: bool) -> None:
