@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -81,4 +82,11 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(ipython: Any) -> None:
     """Register the magics; `%load_ext nblaunch` calls this."""
-    import_module("nblaunch.notebook.magics").register(ipython)
+    was_enabled = gc.isenabled()
+    gc.disable()  # imports make no garbage, and would have all of the kernel's objects scanned
+    try:
+        magics = import_module("nblaunch.notebook.magics")
+    finally:
+        if was_enabled:
+            gc.enable()
+    magics.register(ipython)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -11,7 +12,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from nblaunch.compat.stdlib import run_exit_functions
-from nblaunch.errors import LaunchError
 from nblaunch.integrations.context import RankContext
 from nblaunch.spec import variables
 from nblaunch.spec.options import Options
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nblaunch.integrations.steering import Steering
 
 SAVING = "saving before the job's end"  # the purpose of the hooks
+_OF_THE_END = ("slurm", "requeue", "time_limit", "group")
 _POLL_INTERVAL = 0.05  # seconds
 
 
@@ -39,10 +40,14 @@ class AnnouncedEnd:
         return self._run is not None
 
     def options(self) -> Options:
-        """The job's options, or the defaults on a host that does not have them."""
-        with contextlib.suppress(LaunchError):
+        """Those that bear on the job's end, or the defaults on a host that does not have them.
+
+        To decode the whole manifest would delay the first step.
+        """
+        with contextlib.suppress(OSError, ValueError, KeyError):
             if self._run:
-                return self._run.manifest().spec.options
+                saved = json.loads(self._run.manifest_file.read_bytes())["spec"]["options"]
+                return Options(**{name: saved[name] for name in _OF_THE_END if name in saved})
         return Options()
 
     def report_can_save(self, resumes: bool = True) -> None:

@@ -205,7 +205,9 @@ def test_a_job_gets_the_estimate_for_its_settings_and_shows_its_peak_beside_that
     assert p.job.rerun(lr=0.5).run.estimate_file.exists()
 
 
-def test_launch_with_auto_searches_in_the_background_and_shows_the_trials(formula):
+def test_launch_with_auto_searches_in_the_background_and_shows_the_trials(formula, request):
+    if request.config.getoption("fast"):
+        pytest.skip("starts processes in a thread, from which --fast cannot skip it")
     formula.error = nblaunch.LaunchError("There is no estimate.")
     formula.may_end.clear()
     p = panel(**auto(3, global_batch_size=4))
