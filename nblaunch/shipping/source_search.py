@@ -28,6 +28,7 @@ MAX_FILES, MAX_BYTES = 5000, 32 << 20
 _MAX_FOLDERS = 2000
 
 _NOT_OF_A_PACKAGE = {"pyvenv.cfg", "CACHEDIR.TAG"}  # a folder with one of these files
+_SYSTEM_FOLDERS = ("/etc/", "/private/etc/")  # each node has its own, as of nccl.conf
 _HOLDS_SECRETS = re.compile(r"(?i)secret|credential|service.?account|^(token|kaggle)\.")
 # JSON is as often data or a result. Its name, or its flag, tells which.
 _CONFIG_NAME = re.compile(r"(?i)conf|cfg|param|setting|args|option|recipe|deepspeed|zero|\bds")
@@ -173,7 +174,8 @@ class SourceSearch:
         *folders, name = os.path.relpath(path, self._cwd).split(os.sep)
         is_hidden = any(part.startswith(".") and part != os.pardir for part in (*folders, name))
         is_output = self._output not in (None, self._cwd) and path.startswith(f"{self._output}/")
-        if is_hidden or is_output or _HOLDS_SECRETS.search(name):
+        is_the_machines = path.startswith(_SYSTEM_FOLDERS) and folders[:1] == [os.pardir]
+        if is_hidden or is_output or is_the_machines or _HOLDS_SECRETS.search(name):
             return False
         if not name.lower().endswith(".json"):
             return True

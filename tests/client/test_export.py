@@ -92,7 +92,8 @@ def test_a_function_is_called_with_its_arguments():
         print(f"<{value + offset}>")
 
     job = nblaunch.launch(add, [4]).wait(TIMEOUT)
-    assert results(repeat(job).stdout) == ["<7>"]
+    done = repeat(job)
+    assert results(done.stdout) == ["<7>"], done.stderr
     assert "async def add(value):" in Path("it's moved/train.py").read_text()
 
 

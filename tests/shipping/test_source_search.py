@@ -100,3 +100,10 @@ def test_an_edit_at_once_is_seen_though_it_keeps_the_size():
 def test_the_number_of_files_is_bounded(monkeypatch):
     monkeypatch.setattr(source_search, "MAX_FILES", 1)
     assert found("import pkg") == "pkg/__init__.py"
+
+
+def test_the_machines_own_config_files_are_not_the_users(monkeypatch):
+    path = write("../etc/nccl.conf", "NCCL_DEBUG=WARN").resolve()
+    assert found(f"open('{path}')") == "../etc/nccl.conf"
+    monkeypatch.setattr(source_search, "_SYSTEM_FOLDERS", (f"{path.parent}/",))
+    assert found(f"open('{path}')") == ""
