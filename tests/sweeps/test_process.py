@@ -78,8 +78,8 @@ def test_waiting_points_are_lost_with_the_process_and_only_then(monkeypatch):
         elsewhere.setattr(locks, "query", lambda path: False)
         os.utime(runs.dir / "lock", (0, 0))
         until(lambda: (runs.state, runs[2].state) == ("running", "queued"))  # by its heartbeat
-    (process := process_of(runs)).kill()
-    until(lambda: not living([process]))
+    process_of(runs).kill()
+    until(lambda: runs.state == "lost")  # its lock lasts until its last thread has ended
     assert [each.state for each in (runs, *runs)] == ["lost", "running", "queued", "lost"]
     assert "its sweep" in runs[2].status().detail
     assert not runs.ended
