@@ -84,7 +84,7 @@ def fail_a_node(number):
 
 
 CLUSTER = None
-REQUEUED = {"nproc": 1, "slurm": True, "sbatch": "-N 2 -p graceful", "requeue": True}
+REQUEUED = {"nproc": 1, "slurm": True, "nnodes": 2, "requeue": True}
 
 # What is done to a running job, and the state and kind of failure that must follow.
 FAULTS = {
