@@ -24,13 +24,13 @@ from nblaunch.spec.secrets import Masker
 from nblaunch.spec.spec import Spec
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.records import Progress
+from nblaunch.store.requests import STOP_EVERY
 from nblaunch.system.files import write_record
 from nblaunch.system.log import log_failure
 from nblaunch.system.polling import Poller
 from nblaunch.system.wakeup import WakeUpTimer
 
 LATE_FAILURES = 1.0  # seconds for the other nodes to report a failure that may have come first
-STOP_EVERY = 1.0  # seconds between a node's looks for a request from another host
 _READ_NODES_EVERY = 1.0
 
 

@@ -23,7 +23,6 @@ from nblaunch.system.process_tree import not_adopting
 _MOST_METRICS = 8
 _MAX_LENGTH = 1500  # of a failure's text. Chat services cut a message at about 2,000 characters
 _READING_TIME = 5.0  # for the metrics of a job whose supervisor has not summed them up
-_LEVELS = {"succeeded": "success", "failed": "failure"}
 # bash would give a command in the background /dev/null as its stdin.
 _IN_BACKGROUND = 'exec 3<&0; "$@" <&3 &'
 
@@ -40,7 +39,7 @@ def notify_end(
         text = f"First cause ({failure.kind}): {failure}" if failure else ""
         title = f"was {state}" if state in ("stopped", "lost") else state
         lines = [text, lost_loss(summary) if summary else ""]
-        _send(payload, "end", title, lines, summary, _LEVELS.get(state, "info"), wait)
+        _send(payload, "end", title, lines, summary, level_of(state), wait)
 
 
 def notify_trouble(
@@ -49,6 +48,11 @@ def notify_trouble(
     """Of a job that goes on. `title` follows the job's name. Each `subject` is sent once."""
     if _claim(payload, subject):
         _send(payload, subject, title, [text], summary, "warning")
+
+
+def level_of(state: State) -> str:
+    """Apprise's type for the message of an end."""
+    return {"succeeded": "success", "failed": "failure"}.get(state, "info")
 
 
 def lost_loss(summary: Summary) -> str:

@@ -9,12 +9,12 @@ from typing import Generic
 from nblaunch.store.events import OutputFolder, RankProcess, Restored
 from nblaunch.store.folder import RunFolder, all_runs
 from nblaunch.store.job import J, StoredJob
+from nblaunch.store.liveness import HEARTBEAT_TIMEOUT
 from nblaunch.store.steps import first_step, step_at
 from nblaunch.system.files import stat_of
 
 # Where `cfg.save` puts a checkpoint: below the job's id, and the number of its launcher call.
 _SAVED_BY_CONFIG = re.compile(r"/checkpoints/(\d{8}-\d{6}-[0-9a-f]{6})(?:-(\d+))?/step-\d+[^/]*$")
-_HEARTBEAT_DELAY = 120.0  # seconds
 _CLOCK_ERROR = 0.05  # seconds; a file's time comes from a coarser clock
 
 
@@ -96,7 +96,7 @@ def _lifetime(run: RunFolder) -> tuple[float, float]:
     if not (status := run.status()) or not status.started:
         return math.inf, math.inf
     heartbeat = stat_of(run.lock_file).st_mtime  # a lost job has no recorded end
-    return status.started - 1, status.ended or heartbeat + _HEARTBEAT_DELAY
+    return status.started - 1, status.ended or heartbeat + HEARTBEAT_TIMEOUT
 
 
 def _may_have_saved(writer: StoredJob, file: str, reader: StoredJob) -> bool:

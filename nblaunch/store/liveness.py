@@ -15,7 +15,8 @@ from nblaunch.system.files import stat_of
 from nblaunch.system.processes import ProcessId, all_processes, started_with, subtrees
 from nblaunch.system.termination import terminate
 
-_HEARTBEAT_TIMEOUT = 120.0  # NFS may show a file's time a minute late
+HEARTBEAT_EVERY = 5.0  # seconds
+HEARTBEAT_TIMEOUT = 120.0  # NFS may show a file's time a minute late
 
 
 def is_supervised(run: RunFolder, host: str) -> bool:
@@ -26,7 +27,7 @@ def is_supervised(run: RunFolder, host: str) -> bool:
     held = locks.query(run.lock_file)
     if held or (held is not None and host == socket.gethostname()):
         return held
-    return time.time() - stat_of(run.lock_file).st_mtime < _HEARTBEAT_TIMEOUT
+    return time.time() - stat_of(run.lock_file).st_mtime < HEARTBEAT_TIMEOUT
 
 
 def is_waiting(run: RunFolder) -> bool:

@@ -75,6 +75,7 @@ class KillRequest:
 
 STEP_MARK = "nblaunch: end of a step"  # in a trace, before and after each step that was asked for
 
+STOP_EVERY = 1.0  # seconds between looks for one from another host, of which there is no signal
 STOP = RequestFile("stop", str)  # the reason, which may be empty
 SET = RequestFile("set", NewValues)
 PROFILE = RequestFile("profile", ProfileRequest)

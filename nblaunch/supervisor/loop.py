@@ -13,8 +13,9 @@ from nblaunch.errors import Failure, LaunchError
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.secrets import Masker
 from nblaunch.store.job import Fingerprints
+from nblaunch.store.liveness import HEARTBEAT_EVERY
 from nblaunch.store.records import EXIT_STOPPED, EXIT_TIME_LIMIT
-from nblaunch.store.requests import STOP
+from nblaunch.store.requests import STOP, STOP_EVERY
 from nblaunch.supervisor.state import StateMachine
 from nblaunch.supervisor.time_limit import JobClock, TimeLimit
 from nblaunch.system.log import log_failure, logger
@@ -22,8 +23,6 @@ from nblaunch.system.polling import CHANGES, Poller
 from nblaunch.system.processes import ProcessId
 from nblaunch.system.wakeup import WakeUpTimer
 
-_HEARTBEAT_EVERY = 5.0
-_STOP_EVERY = 1.0  # for a request from another host, of which there is no signal
 _EXIT_CODES = {"time-limit": EXIT_TIME_LIMIT, "hang": 1}  # whatever the launcher's was
 
 
@@ -38,7 +37,7 @@ class Supervisor:
         self._mask = _masker(payload)
         self._machine, self._clock = StateMachine(payload.run, self._mask), JobClock()
         CHANGES.watch(self._run.active_folders(), remote_writers=payload.spec.options.slurm)
-        self._for_stop = Poller(_STOP_EVERY)
+        self._for_stop = Poller(STOP_EVERY)
         self._driver = backend.drive(payload)
         self._next_heartbeat = 0.0
         self._stopped_because = ""
@@ -127,7 +126,7 @@ class Supervisor:
         """For readers on other hosts, which may not see the lock, and for whoever stops the job."""
         self._wake_up.renew()
         if time.monotonic() >= self._next_heartbeat:
-            self._next_heartbeat = time.monotonic() + _HEARTBEAT_EVERY
+            self._next_heartbeat = time.monotonic() + HEARTBEAT_EVERY
             with log_failure("touch the lock file"):
                 os.utime(self._run.lock_file)
 

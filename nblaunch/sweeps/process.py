@@ -13,7 +13,7 @@ from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.secrets import Masker
 from nblaunch.store.folder import new_run
 from nblaunch.store.job import StoredJob
-from nblaunch.store.liveness import is_waiting
+from nblaunch.store.liveness import HEARTBEAT_EVERY, is_waiting
 from nblaunch.store.records import ENDED, State, Status
 from nblaunch.store.requests import STOP
 from nblaunch.store.stopping import end_waiting
@@ -30,7 +30,6 @@ from nblaunch.sweeps.search import Study
 from nblaunch.system.log import log_failure, logger
 from nblaunch.system.processes import ProcessId
 
-_HEARTBEAT_EVERY = 5.0
 _LONGEST_PAUSE = 1.0  # seconds. No device idles meanwhile, since the next point is in the queue
 _MOST_WITHOUT_METRIC = 3  # trials that succeed, after which a search gives up
 
@@ -105,7 +104,7 @@ class SweepProcess:
     def _heartbeat(self) -> None:
         """It is also that of every waiting point."""
         if time.monotonic() >= self._next_heartbeat:
-            self._next_heartbeat = time.monotonic() + _HEARTBEAT_EVERY
+            self._next_heartbeat = time.monotonic() + HEARTBEAT_EVERY
             with log_failure("touch the lock file"):
                 os.utime(self._folder.lock_file)
 

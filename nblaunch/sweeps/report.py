@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nblaunch.backends.notifying import send_message
+from nblaunch.backends.notifying import level_of, send_message
 from nblaunch.diagnosis.notices import find_notices
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.spec.problems import count
@@ -11,7 +11,6 @@ from nblaunch.store.records import Status
 from nblaunch.store.sweep import StoredSweep
 
 _MAX_DETAIL = 1200  # chat services cut a message at about 2,000 characters
-_LEVELS = {"succeeded": "success", "failed": "failure"}
 
 
 def notify_sweep_end(
@@ -34,7 +33,7 @@ def notify_sweep_end(
     ]
     title = f"Sweep {manifest.name} {'was stopped' if state == 'stopped' else state}"
     body = mask("\n".join(filter(None, lines)))
-    send_message(urls, title, body, level=_LEVELS.get(state, "info"), run=sweep.folder)
+    send_message(urls, title, body, level=level_of(state), run=sweep.folder)
 
 
 def _best_line(sweep: StoredSweep, score: float, job_id: str) -> str:

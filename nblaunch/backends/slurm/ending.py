@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 
-from nblaunch.backends.cluster import STOP_EVERY
 from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm import allocations
@@ -16,6 +15,7 @@ from nblaunch.errors import LaunchError
 from nblaunch.launchers import slurm
 from nblaunch.store.announcing import announce_end, can_save, last_save
 from nblaunch.store.events import RankEvents
+from nblaunch.store.requests import STOP_EVERY
 from nblaunch.system.log import log_failure, logger
 from nblaunch.system.polling import Poller
 from nblaunch.system.termination import Termination

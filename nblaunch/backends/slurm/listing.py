@@ -46,9 +46,8 @@ class SharedListing:
 
     def _read(self) -> SqueueAnswer:
         answer = read_record(self._file, SqueueAnswer)
-        return (
-            answer if answer and answer.time <= time.time() else SqueueAnswer()
-        )  # a clock set back
+        # One from the future is from before the clock was set back.
+        return answer if answer and answer.time <= time.time() else SqueueAnswer()
 
     def _call(self) -> SqueueAnswer:
         answer = SqueueAnswer(time.time(), self._client.own_jobs())
