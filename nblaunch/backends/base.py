@@ -62,9 +62,13 @@ class Driver(ABC):
 class Backend(ABC):
     """`preview` and `submit` run in the launching process, and `drive` in the supervisor."""
 
-    cold_because: ClassVar[str] = ""  # why its jobs never start warm
     exports_command: ClassVar[bool] = False  # a plan's command repeats the job without nblaunch
     notice = ""  # what previewing has done, for the panel to show
+
+    @property
+    def cold_because(self) -> str:
+        """Why its jobs never start warm."""
+        return ""
 
     @abstractmethod
     def plan(self, spec: Spec, run: RunFolder, environ: Mapping[str, str]) -> Plan:

@@ -35,7 +35,9 @@ _READ_NODES_EVERY = 1.0
 
 
 class ClusterBackend(Backend):
-    cold_because = "the ranks run on other machines"
+    @property
+    def cold_because(self) -> str:
+        return "the ranks run on other machines"
 
     def plan(self, spec: Spec, run: RunFolder, environ: Mapping[str, str]) -> Plan:
         return forecast(spec, machine_for(spec, environ), run, environ)

@@ -15,7 +15,7 @@ from nblaunch.spec.plan import Plan
 
 HOOK = str(Path(__file__).parent.parent / "rank" / "hook")
 # Pure Python, which the hook finds for a Python that lacks them.
-CARRIED = ("cloudpickle", "nest_asyncio2")
+CARRIED = ("cloudpickle", "nest_asyncio2", "threadpoolctl")
 
 # They describe the kernel, or a job that the caller is itself part of.
 _NOT_INHERITED = (
@@ -23,7 +23,6 @@ _NOT_INHERITED = (
     *(variables.RUN, variables.LAUNCH, variables.RANK, variables.NODE, variables.CONFIG),
     *overlay.VARIABLES,
 )
-_MARKS_A_RANK = ("RANK", "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")
 _TORCHRUNS_GRACE = 30  # seconds
 
 _DEFAULTS = {
@@ -60,6 +59,14 @@ def for_job(payload: JobPayload) -> dict[str, str]:
     return _with_hook(env)
 
 
+def for_forkserver(environ: Mapping[str, str], plan: Plan | None = None) -> dict[str, str]:
+    """For one that suits the jobs of this caller, or those with this plan's variables too."""
+    own = {k: v for k, v in (plan.env if plan else {}).items() if k not in variables.VISIBILITY}
+    env = inherited({**environ, **own})
+    env.pop("OMP_NUM_THREADS", None)  # each rank takes its own number
+    return {**env, "PYTHONPATH": HOOK}  # so that it cannot load the user's own modules
+
+
 def source_variables(payload: JobPayload) -> dict[str, str]:
     """A bash script may itself change the files that it runs, so it gets them as they are."""
     env = payload.run.source_variables(working_folder(payload.spec), payload.node)
@@ -70,7 +77,7 @@ def source_variables(payload: JobPayload) -> dict[str, str]:
 
 def for_launcher(env: Mapping[str, str], plan: Plan, launch: int = 0) -> dict[str, str]:
     """Below a process with this environment, the hook takes a launcher's children for ranks."""
-    env = {name: value for name, value in env.items() if name not in _MARKS_A_RANK}
+    env = {name: value for name, value in env.items() if name not in variables.MARKS_A_RANK}
     if plan.engine == "torchrun" and (plan.nproc or 1) > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would, but without its banner
     return {**env, variables.LAUNCH: str(launch)}

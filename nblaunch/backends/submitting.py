@@ -27,6 +27,7 @@ from nblaunch.system import locks
 from nblaunch.system.blobs import BlobStore
 from nblaunch.system.disk_errors import explain
 from nblaunch.system.files import write_record
+from nblaunch.system.inheritance import current_umask
 
 _RESERVE_BYTES = 1 << 16
 
@@ -174,9 +175,3 @@ def link_or_copy(source: str | Path, copy: str | Path) -> None:
         os.link(source, copy)
     except OSError:
         shutil.copy2(source, copy)
-
-
-def current_umask() -> int:
-    umask = os.umask(0o077)
-    os.umask(umask)
-    return umask

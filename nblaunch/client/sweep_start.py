@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from nblaunch.backends.queue import cores
-from nblaunch.backends.submitting import code_of, creating, current_umask
+from nblaunch.backends.submitting import code_of, creating
 from nblaunch.client.batch_search import search_if_auto
 from nblaunch.client.job import Job, launch_job
 from nblaunch.client.known_estimates import save_for_job, settings_key
 from nblaunch.client.provenance import code_digest
 from nblaunch.client.submission import Submission
 from nblaunch.errors import LaunchError, OptionError
+from nblaunch.forkserver.client import start_forkserver
 from nblaunch.spec.codec import to_json
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.options import Options
@@ -26,13 +27,14 @@ from nblaunch.store.batch_search import BatchSearch
 from nblaunch.store.folder import all_runs, new_run
 from nblaunch.store.job import StoredJob
 from nblaunch.store.sweep import StoredSweep, SweepManifest, new_sweep
-from nblaunch.supervisor.start import spawn_detached, start_forkserver
+from nblaunch.supervisor.start import spawn_detached
 from nblaunch.sweeps import grid, points
 from nblaunch.sweeps.grid import MOST_POINTS, Grid, Values
 from nblaunch.sweeps.payload import PlannedPoint, SweepPayload, Template
 from nblaunch.sweeps.search import samples_of, space_of
 from nblaunch.system import locks
 from nblaunch.system.files import write_record
+from nblaunch.system.inheritance import current_umask
 
 _MAX_PARALLEL = 64  # each point that has started has a supervisor on this machine
 _NOT_OF_A_POINT = {

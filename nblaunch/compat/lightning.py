@@ -1,10 +1,30 @@
 """Lightning's private parts. No callback runs late enough to save after a batch or an epoch."""
 
+import os
+import sys
 from typing import Any
 
 from nblaunch.compat.private import private
 
 _FEATURE = "Saving Lightning before a job's end"
+
+# These modules note the rank as they are imported, in `rank_zero_only.rank`.
+RANK_READERS = (
+    "lightning.fabric.utilities.rank_zero",
+    "lightning_fabric.utilities.rank_zero",
+    "torchmetrics.utilities.prints",
+)
+
+
+def read_rank_again() -> None:
+    """For a rank that has inherited those modules from the forkserver."""
+    for name in sys.modules.keys() & RANK_READERS:
+        module = sys.modules[name]
+        if name.startswith("torchmetrics"):
+            rank = int(os.environ.get("LOCAL_RANK", 0))
+        else:
+            rank = private(module, "_get_rank", "a warm start")() or 0
+        module.rank_zero_only.rank = rank
 
 
 def loop_classes(package: str) -> tuple[Any, Any]:

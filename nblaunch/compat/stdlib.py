@@ -2,19 +2,25 @@
 
 import atexit
 import contextlib
+import inspect
 import itertools
 import multiprocessing.process
 import os
+import subprocess
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from nblaunch.compat.private import private
+from nblaunch.compat.private import Unsupported, private
 
 _WARM = "a warm start"
+# The parameters of `Popen._execute_child`.
+_PIPES = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
+_SPECIAL = ("executable", "shell", "cwd", "preexec_fn", "pass_fds")
 
 
 def at_main_thread_exit(callback: Callable[[], None]) -> None:
@@ -68,7 +74,53 @@ def callers(most: int | None = None) -> Iterator[FrameType]:
 
 def check_fork_parts() -> None:
     private("runpy", "_run_module_as_main", _WARM)
+    private("_frozen_importlib", "_find_and_load", _WARM)
     private(multiprocessing.process, "ORIGINAL_DIR", _WARM)
+    private(subprocess.Popen, "_close_pipe_fds", _WARM)
+    parameters = inspect.signature(private(subprocess.Popen, "_execute_child", _WARM)).parameters
+    if missing := {"args", "env", *_PIPES, *_SPECIAL} - parameters.keys():
+        raise Unsupported(f"this Python's Popen starts processes without {min(missing)}")
+
+
+def replace_popen(start: Callable[[list[str], dict[str, str], list[int]], int | None]) -> None:
+    """Makes `Popen` offer each plain command to `start`, with its environment and its streams.
+
+    `start` returns the pid of a child that takes the command's place. If it returns None, `Popen`
+    runs the command, with any change that `start` has made to the environment.
+    """
+    execute = private(subprocess.Popen, "_execute_child", _WARM)
+    signature = inspect.signature(execute)
+
+    def start_or_execute(popen: Any, *args: Any, **keywords: Any) -> None:
+        call = signature.bind(popen, *args, **keywords)
+        given = call.arguments
+        if given["env"] is not None and not any(given[name] for name in _SPECIAL):
+            env = given["env"] = dict(given["env"])
+            ends = given["p2cread"], given["c2pwrite"], given["errwrite"]
+            streams = [stream if end == -1 else end for stream, end in enumerate(ends)]
+            if pid := start(list(given["args"]), env, streams):
+                popen.pid, popen._child_created = pid, True
+                popen._close_pipe_fds(*(given[name] for name in _PIPES))
+                return
+        execute(*call.args, **call.kwargs)
+
+    subprocess.Popen._execute_child = start_or_execute  # type: ignore[attr-defined]
+
+
+def time_imports(on_import: Callable[[str, float], None]) -> None:
+    """After each import of a new module, calls back with its name and the seconds that it took."""
+    bootstrap: Any = sys.modules["_frozen_importlib"]
+    load = private(bootstrap, "_find_and_load", _WARM)
+
+    def timed(name: str, *args: Any) -> Any:
+        began = time.perf_counter()
+        module = load(name, *args)
+        on_import(name, time.perf_counter() - began)
+        return module
+
+    # Tracebacks and warnings leave out the frames of that file.
+    timed.__code__ = timed.__code__.replace(co_filename=load.__code__.co_filename)
+    bootstrap._find_and_load = timed
 
 
 def run_module_as_main(name: str) -> None:
@@ -82,8 +134,9 @@ def reset_original_dir() -> None:
 
 
 @contextlib.contextmanager
-def recording_variables(names: set[str]) -> Iterator[None]:
-    """Add to `names` each environment variable that Python code reads by its name."""
+def recording_variables() -> Iterator[dict[str, set[str]]]:
+    """Gives each environment variable that Python code reads by name, with its readers' modules."""
+    readers: dict[str, set[str]] = {}
     mapping: Any = type(os.environ)
     get, get_frame = mapping.__getitem__, private(sys, "_getframe", _WARM)
 
@@ -98,12 +151,14 @@ def recording_variables(names: set[str]) -> Iterator[None]:
         caller = get_frame(1)
         reads_all = caller.f_code.co_name == "__iter__" or (caller.f_code, caller.f_lasti) in copies
         if not reads_all:
-            names.add(os.fsdecode(name))
+            while caller.f_globals.get("__name__") in ("os", "collections.abc"):
+                caller = caller.f_back
+            readers.setdefault(os.fsdecode(name), set()).add(caller.f_globals.get("__name__"))
         return get(environ, name)
 
     mapping.__getitem__, mapping.keys = record, keys
     try:
-        yield
+        yield readers
     finally:
         mapping.__getitem__ = get
         del mapping.keys

@@ -7,10 +7,10 @@ import inspect
 import os
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from nblaunch.compat.private import Unsupported, private
+from nblaunch.compat.private import private
 from nblaunch.compat.stdlib import after_import
 from nblaunch.spec.variables import SHUTDOWN_TIMEOUT
 
@@ -50,23 +50,6 @@ def honor_shutdown_timeout() -> None:
             api.PContext.close = close_later
 
     after_import(_API, patch)
-
-
-def check_popen() -> None:
-    parameters = inspect.getfullargspec(private(_API, "SubprocessHandler._popen", _FEATURE)).args
-    if parameters != ["self", "args", "env"]:
-        raise Unsupported(f"this torch starts its ranks in another way, with {parameters[1:]}")
-
-
-def replace_popen(start: Callable[[Sequence[str], Mapping[str, str]], object]) -> None:
-    """Make torchrun call `start` for each rank, and its own `Popen` only if that returns None."""
-    handler = private(_API, "SubprocessHandler", _FEATURE)
-    popen = handler._popen
-
-    def start_or_popen(self: Any, args: Sequence[str], env: Mapping[str, str]) -> object:
-        return start(args, env) or popen(self, args, env)
-
-    handler._popen = start_or_popen
 
 
 def bad_fork_check() -> Callable[[], bool]:

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
+from nblaunch.backends.warm.offers import Start
+from nblaunch.compat.lightning import read_rank_again
 from nblaunch.compat.stdlib import reset_original_dir, run_module_as_main
 from nblaunch.forkserver.preload import LOADED
 from nblaunch.rank import bootstrap, configuration, metrics, shipped  # noqa: F401  (for ranks)
@@ -18,9 +20,27 @@ _FORKSERVER_MAIN = sys.modules["__main__"]  # its frames are still on the stack
 
 
 def adopt_environment(env: Mapping[str, str]) -> None:
-    os.environ.clear()
-    os.environ.update({**LOADED.variables_set, **env})
+    """With what the libraries have set at their import, unless the job has a value of its own."""
+    kept = LOADED.variables_set.items()
+    env = {**env, **{k: v for k, v in kept if env.get(k) in (None, LOADED.environ.get(k))}}
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env.items() - os.environ.items())
     tempfile.tempdir = None
+
+
+def adopt(start: Start, streams: Sequence[int], script: str | None = None) -> None:
+    """Takes on what a new interpreter would have before it runs a script, or else a module."""
+    for stream, descriptor in enumerate(streams):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+    start.inheritance.adopt()
+    adopt_environment(start.env)
+    reset_original_dir()
+    first = os.path.dirname(os.path.realpath(script)) if script else os.getcwd()
+    python_path = map(os.path.abspath, start.env.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = [first, *dict.fromkeys([*python_path, *LOADED.path])]
+    sys.orig_argv = start.command
 
 
 def reseed() -> None:
@@ -29,19 +49,16 @@ def reseed() -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     multiprocessing.current_process().authkey = os.urandom(32)
-    reset_original_dir()
 
 
-def run_as_new(argv: Sequence[str], env: Mapping[str, str]) -> None:
-    """As `python -u ARGV` would, with this environment."""
-    adopt_environment(env)
-    if threads := int(env.get("OMP_NUM_THREADS", 0)):
-        _limit_threads(threads)
+def run_as_new(start: Start, streams: Sequence[int]) -> None:
+    """Runs a rank's command, which is `python [-u]` and then a script, or `-m` and a module."""
+    argv = start.command[2 if start.command[1] == "-u" else 1 :]
     module = argv[0] == "-m"
-    first = os.getcwd() if module else os.path.dirname(os.path.realpath(argv[0]))
-    python_path = map(os.path.abspath, env.get("PYTHONPATH", "").split(os.pathsep))
-    sys.path[:] = [first, *dict.fromkeys([*python_path, *sys.path[1:]])]
-    sys.orig_argv = [sys.executable, "-u", *argv]
+    adopt(start, streams, script=None if module else argv[0])
+    if threads := int(start.env.get("OMP_NUM_THREADS", 0)):
+        _limit_threads(threads)
+    read_rank_again()
     sys.argv = ["-m", *argv[2:]] if module else list(argv)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})

@@ -1,87 +1,111 @@
-"""The forkserver's loop: import what jobs ask for, and fork a supervisor for each job."""
+"""The forkserver's loop: import what jobs ask for, check each job, and hand it to a fork."""
 
 import contextlib
 import os
 import socket
+import sys
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
+from nblaunch.backends import environment
 from nblaunch.backends.payload import JobPayload
-from nblaunch.forkserver import preload, user_code
-from nblaunch.forkserver.client import Answer, Offer
-from nblaunch.forkserver.forks import Become
-from nblaunch.shipping.imports import imported_names
+from nblaunch.backends.warm.offers import Answer, Offer
+from nblaunch.forkserver import differences, preload, spares, user_code
+from nblaunch.forkserver.handover import QUIET, Forks, Handover, Supervise, reap_children
+from nblaunch.forkserver.learning import LearnedLibraries
 from nblaunch.spec.variables import WARM_IDLE, seconds
 from nblaunch.system.channel import Channel
-from nblaunch.system.files import open_for_append, stat_of
-from nblaunch.system.log import start_logging
+from nblaunch.system.files import stat_of
 
 _CHECK_EVERY = 1.0
 _OFFER_TIMEOUT = 10.0
 
 
-def serve(descriptor: int, path: Path, supervise: Callable[[JobPayload], None]) -> None:
-    """Exit when idle, or when the socket's name is deleted or given to another forkserver."""
+def main(supervise: Supervise | None = None) -> None:
+    """The arguments are the descriptor of a socket that listens, and its path."""
+    spares.run(partial(_serve, int(sys.argv[1]), Path(sys.argv[2]), supervise))
+
+
+def _serve(descriptor: int, path: Path, supervise: Supervise | None) -> NoReturn:
+    """Exits when idle, or when the socket's name is deleted or given to another forkserver."""
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)
-    listener.settimeout(_CHECK_EVERY)
-    inode = stat_of(path).st_ino
-    preload.load(["torch"])
-    last_use = time.monotonic()
+    server = _Server(path, Forks(supervise))
+    server.load(["torch"])
+    last_use, pause = time.monotonic(), 0.01
     while time.monotonic() - last_use < seconds(os.environ, WARM_IDLE):
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        listener.settimeout(pause)
         try:
             channel = Channel(listener.accept()[0], timeout=_OFFER_TIMEOUT)
         except TimeoutError:
-            if not inode or stat_of(path).st_ino != inode:
+            if not server.has_socket():
                 break
+            server.prepare()
+            pause = _CHECK_EVERY
             continue
         with channel, contextlib.suppress(OSError, ValueError, TypeError):  # the job starts cold
-            offer = channel.receive(Offer)
-            preload.load(offer.libraries)
-            if payload := offer.payload:
-                code = _preload_for(payload)
-                if os.fork() == 0:
-                    listener.close()
-                    own_path = path if stat_of(path).st_ino == inode else None
-                    _take_or_exit(channel, payload, code, own_path)
-                    raise Become(supervise, payload)
-        last_use = time.monotonic()
+            server.answer(channel.receive(Offer), channel)
+        last_use, pause = time.monotonic(), QUIET
+    server.retire()
     os._exit(0)
 
 
-def _preload_for(payload: JobPayload) -> str:
-    """Import the libraries that the job's own code uses, and return that code."""
-    # A group's ranks are running already, so only a supervisor starts for its cell.
-    sources = [] if payload.group_folder else user_code.own_sources(payload)
-    names = {name.partition(".")[0] for source in sources for name in imported_names(source)}
-    code = "\n".join(sources)
-    wrappers = {name for call, name in preload.CALLS.items() if call in code}
-    preload.load({*names, *wrappers, payload.plan.engine})
-    return code
+class _Server:
+    def __init__(self, path: Path, forks: Forks) -> None:
+        self._path, self._inode, self._forks = path, stat_of(path).st_ino, forks
+        self._learned = LearnedLibraries(path.with_name(f"imports-{os.getpid()}"), forks.supervise)
 
+    def has_socket(self) -> bool:
+        return 0 != self._inode == stat_of(self._path).st_ino
 
-def _take_or_exit(channel: Channel, payload: JobPayload, code: str, own_path: Path | None) -> None:
-    """In a fork: answer whether the job can start warm. Returns only with the job's lock."""
-    locks: list[int] = []
-    try:
-        os.setsid()
-        outdated = preload.why_outdated(payload.environ)
-        if outdated and own_path:
-            own_path.unlink(missing_ok=True)
-        reason = outdated or preload.why_unfit(payload, code)
-        channel.timeout = None
-        channel.send(Answer(taken=not reason, cold_because=reason, retired=bool(outdated)))
-        if received := channel.receive_descriptors(1):
-            os.set_inheritable(received[0], False)
-            log = open_for_append(payload.run.supervisor_log)
-            os.dup2(log, 1)
-            os.dup2(log, 2)
-            start_logging()
-            locks = received
-    finally:
-        if not locks:
-            os._exit(0)
+    def retire(self) -> None:
+        if self.has_socket():
+            self._path.unlink(missing_ok=True)
+        self._learned.close()
+
+    def load(self, libraries: list[str]) -> None:
+        if preload.load(libraries):
+            self._forks.discard_spare()
+
+    def prepare(self) -> None:
+        """Between launches."""
+        reap_children()
+        if not preload.LOADED.unusable_because:
+            self._forks.fork_spare()
+            self._learned.update()
+
+    def answer(self, offer: Offer, caller: Channel) -> None:
+        if not (payload := offer.payload):
+            if not differences.changed_variable(environment.inherited(offer.environ)):
+                self.load(list(offer.libraries))
+                differences.why_outdated(since=offer.began)  # while the caller makes its plan
+        elif reason := differences.why_outdated(since=offer.began):
+            self.retire()
+            caller.send(Answer(cold_because=reason, needs_another=True))
+        elif offer.wanted == "supervisor":
+            self._forks.hand_over(self._handover(offer), caller.fileno())
+        elif refusal := self._start_or_refuse(offer, payload, caller):
+            caller.send(refusal)
+
+    def _start_or_refuse(self, offer: Offer, payload: JobPayload, caller: Channel) -> Answer | None:
+        env = environment.for_job(payload)
+        if not (reason := differences.changed_variable(env)):
+            code = user_code.read(payload)
+            self.load([*code.libraries, payload.plan.engine])
+            reason = differences.changed_variable(env)  # those libraries may read more
+        if reason:
+            return Answer(cold_because=reason, needs_another=True)
+        os.utime(self._path)  # the one that was used least is the first to be retired
+        if reason := differences.why_unfit(payload, code.text):
+            return Answer(cold_because=reason)
+        if caller.is_readable():  # it has given up while the libraries were imported
+            return None
+        handover = self._learned.watch(self._handover(offer), code)
+        if not self._learned.hand_over(handover, caller.fileno()):
+            self._forks.hand_over(handover, caller.fileno())
+        return None
+
+    def _handover(self, offer: Offer) -> Handover:
+        return Handover(offer=offer, checked=preload.LOADED.checked)

@@ -25,10 +25,10 @@ def wrap(command: Sequence[str]) -> list[str]:
     return [command[0], "-m", __name__, *command[2:]]
 
 
-def main(argv: Sequence[str]) -> None:
-    """Runs a launcher. `argv` is the launcher's module, followed by its arguments."""
+def main() -> None:
     from torch.distributed import run
 
+    argv = sys.argv[1:]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if argv[0] == run.__name__:
@@ -56,4 +56,4 @@ def _run_torchrun(run: Callable[[Any], None], args: Any, port: int | None) -> No
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

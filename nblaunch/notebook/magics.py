@@ -14,12 +14,12 @@ from nblaunch.client.submission import Submission
 from nblaunch.compat import colab
 from nblaunch.compat.ipython import enable_display_methods
 from nblaunch.errors import OptionError
+from nblaunch.forkserver.client import start_forkserver
 from nblaunch.launchers.flags import launcher_arity
 from nblaunch.notebook import completion, words
 from nblaunch.spec.choices import TypedLine
 from nblaunch.spec.line import Line, read_line
 from nblaunch.spec.options import MAGICS, describe, table_for
-from nblaunch.supervisor.start import start_forkserver
 from nblaunch.views.viewer import install_viewer
 
 USAGE = """Start a torchrun or Accelerate job in the background, and watch it live.

@@ -53,6 +53,8 @@ def attach() -> None:
 
     context = RankContext.current()
     report_start(run, context)
+    if reason := env.pop(variables.COLD_BECAUSE, ""):
+        report(events.Note(f"Ranks have started cold, since {reason}."))
     _install_exit_hooks(os.getpid())
     follow_record(run, context)
     hooks.start(context)

@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from nblaunch.backends.warm.pool import why_no_forkserver
 from nblaunch.client.estimating import estimate_submission
 from nblaunch.client.job import Job
 from nblaunch.client.launching import launch
 from nblaunch.client.submission import submission_of
 from nblaunch.compat.versions import ESTIMATE, FSDP2, FSDP2_ON_CPU
-from nblaunch.forkserver.client import why_no_forkserver
 from nblaunch.selftest import programs
 from nblaunch.selftest.report import Failed, Skipped
 from nblaunch.selftest.setup_checks import last_line

@@ -27,7 +27,7 @@ def imported_names(source: str) -> tuple[str, ...]:
     # Parsing is slow, and most of a file comes after its last import.
     rest = _DEFINITION.search(source, source.rfind("import"))
     statements = parse_statements(source[: rest.start()] if rest else source)
-    return scanned_imports(source) if statements is None else _names_in(statements)
+    return scanned_imports(source) if statements is None else names_in(statements)
 
 
 def scanned_imports(text: str) -> tuple[str, ...]:
@@ -37,10 +37,10 @@ def scanned_imports(text: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _of_statement(text: str) -> tuple[str, ...]:
-    return _names_in(parse_statements(text) or [])
+    return names_in(parse_statements(text) or [])
 
 
-def _names_in(statements: list[ast.stmt]) -> tuple[str, ...]:
+def names_in(statements: list[ast.stmt]) -> tuple[str, ...]:
     names = []
     for node in ast.walk(ast.Module(statements, [])):
         if isinstance(node, ast.Import):
@@ -68,7 +68,7 @@ def user_files(
     how many folders above an importing file are searched too, for code that extends `sys.path`.
     """
     pending, visited = deque(files), set()
-    find = _package_files if entire_packages else _module_files
+    find = _package_files if entire_packages else module_files
 
     @functools.cache  # so that each search is made once
     def search(name: str, *folders: Path) -> None:
@@ -106,7 +106,7 @@ def _package_files(package: str, roots: Sequence[Path]) -> list[Path]:
     return [file for folder in folders if any(folder.glob("*.py")) for file in folder.rglob("*.py")]
 
 
-def _module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
+def module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
     """Yields the files that importing `a.b.c` runs: those of `a`, `a.b` and `a.b.c`."""
     for part in name.split("."):
         if file := _source_file(part, roots):

@@ -46,7 +46,7 @@ def _decode(kind: Any, data: Any) -> Any:
     if isinstance(kind, type) and issubclass(kind, tuple):  # a NamedTuple
         return kind(*data)
     if origin in (types.UnionType, typing.Union):
-        nested = [a for a in args if typing.get_origin(a) or dataclasses.is_dataclass(a)]
+        nested = [a for a in args if typing.get_origin(a) or _is_record(a)]
         return _decode(nested[0], data) if nested else data
     if origin is tuple and args[-1] is not ...:
         return tuple(map(_decode, args, data))
@@ -57,6 +57,10 @@ def _decode(kind: Any, data: Any) -> Any:
     if origin is dict:
         return {args[0](key): _decode(args[1], item) for key, item in dict(data).items()}
     return data
+
+
+def _is_record(kind: Any) -> bool:
+    return dataclasses.is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, tuple))
 
 
 @functools.cache

@@ -18,9 +18,11 @@ NEEDS_LAUNCHER = "NBLAUNCH_NEEDS_LAUNCHER"  # the job has options that only a la
 TRAINING_CLI = "NBLAUNCH_TRAINING_CLI"  # below a program that was made to call a launcher: its name
 RELAY = "NBLAUNCH_RELAY"  # where a rank gets its stdout and stderr, if a script redirects them
 TRIAL = "NBLAUNCH_TRIAL"  # the job is a trial of `--batch-size auto`, and ends after a few steps
+COLD_BECAUSE = "NBLAUNCH_COLD_BECAUSE"  # why a warm launcher has started this rank cold
 CONFIG = "NBLAUNCH_CONFIG"  # the RankConfig, as JSON
 
 SHUTDOWN_TIMEOUT = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"  # from torchrun's SIGTERM to its SIGKILL
+MARKS_A_RANK = ("RANK", "LOCAL_RANK", "ACCELERATE_DYNAMO_BACKEND")  # a launcher sets one of them
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # the first that is set selects GPUs
 
 SILENCE = "NBLAUNCH_SILENCE"  # how long a job may be silent before its stacks are compared

@@ -5,12 +5,13 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nblaunch.backends import environment
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.registry import backend_for
+from nblaunch.backends.warm.offers import IMPORT_TIMEOUT, IMPORTING, NOT_READY
 from nblaunch.errors import LaunchError
 from nblaunch.forkserver import client
 from nblaunch.spec.codec import from_json, to_json
@@ -25,14 +26,9 @@ from nblaunch.system import locks
 from nblaunch.system.log import start_logging
 from nblaunch.system.processes import ProcessId
 
-# The seconds for which a forkserver that is still importing is waited for.
-_WAIT_IN_CELL, _WAIT_IN_BACKGROUND = 0.25, 180.0
+_WAIT_IN_CELL = 0.25  # seconds, for a forkserver that is still importing
 _MOST_ADOPTIONS = 5  # or a supervisor that cannot live here would be started without end
 _adoptions: Counter[RunFolder] = Counter()
-
-
-def start_forkserver(environ: Mapping[str, str], libraries: Iterable[str] = ()) -> None:
-    client.ensure(f"{__package__}.warm", environ, libraries)
 
 
 def start_supervisor(payload: JobPayload, lock: int) -> None:
@@ -40,14 +36,13 @@ def start_supervisor(payload: JobPayload, lock: int) -> None:
     check_timeouts(payload.job_environ)
     reason = payload.cold_because or client.why_never_warm(payload)
     if not reason:
-        start_forkserver(payload.environ)
         answer = client.offer(payload, lock, _WAIT_IN_CELL)
-        if answer.taken:
+        if answer.taken_by:
             return
-        if answer.retired:
-            start_forkserver(payload.environ)
-        # A group's cell needs only a supervisor, which is no reason to wait for the forkserver.
-        reason = answer.cold_because or (payload.group_folder and "its ranks are running already")
+        if client.starts_ranks(payload):
+            reason = answer.cold_because
+        elif payload.group_folder:
+            reason = "its ranks are running already"
     text = to_json(replace(payload, cold_because=reason))
     spawn_detached(str(__package__), text, payload.run, payload.environ, lock)
 
@@ -56,16 +51,14 @@ def supervise_cold(text: bytes, lock: int) -> None:
     """In the new process. Waiting for the forkserver is quicker than importing in every rank."""
     start_logging()
     payload = from_json(JobPayload, text)
-    if not payload.cold_because:
-        detail = "Importing libraries once, so that later launches start at once."
+    if not payload.cold_because and client.starts_ranks(payload):
         StateMachine(payload.run).set_state(
-            "starting", detail=detail, supervisor=ProcessId.of(os.getpid())
+            "starting", detail=IMPORTING, supervisor=ProcessId.of(os.getpid())
         )
-        answer = client.offer(payload, lock, _WAIT_IN_BACKGROUND, lambda: STOP.is_made(payload.run))
-        if answer.taken:
+        answer = client.offer(payload, lock, IMPORT_TIMEOUT, lambda: STOP.is_made(payload.run))
+        if answer.taken_by:
             return
-        reason = answer.cold_because or "the forkserver was not ready"
-        payload = replace(payload, cold_because=reason)
+        payload = replace(payload, cold_because=answer.cold_because or NOT_READY)
     Supervisor(payload, backend_for(payload.spec)).run()
 
 

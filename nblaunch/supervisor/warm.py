@@ -1,23 +1,22 @@
-"""`python -m nblaunch.supervisor.warm LISTENER PATH` is the forkserver, whose forks supervise."""
+"""`python -m nblaunch.supervisor.warm LISTENER PATH` is the forkserver whose forks supervise."""
 
-import os
-import sys
-from pathlib import Path
-
-import nblaunch.supervisor.observer  # noqa: F401  (each supervisor would import it)
+# Each supervisor would import these.
+import nblaunch.backends.shell.driver
+import nblaunch.supervisor.hang_timeout
+import nblaunch.supervisor.observer
+import nblaunch.supervisor.trouble  # noqa: F401
 from nblaunch.backends.local.backend import LocalBackend
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.registry import backend_for
-from nblaunch.forkserver import forks, server
+from nblaunch.forkserver import server
+from nblaunch.forkserver.launcher import WarmLauncher
 from nblaunch.supervisor.loop import Supervisor
 
 
-def supervise_warm(payload: JobPayload) -> None:
-    Supervisor(payload, backend_for(payload.spec, LocalBackend(forks.start_launcher))).run()
-    os._exit(0)  # a normal shutdown of torch would only keep the lock for longer
+def supervise_warm(payload: JobPayload, launcher: WarmLauncher) -> None:
+    local = LocalBackend(launcher.start_job, on_queued=launcher.discard)
+    Supervisor(payload, backend_for(payload.spec, local)).run()
 
 
 if __name__ == "__main__":
-    if os.fork():
-        os._exit(0)
-    forks.run(lambda: server.serve(int(sys.argv[1]), Path(sys.argv[2]), supervise_warm))
+    server.main(supervise_warm)

@@ -56,8 +56,14 @@ class Channel:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._source.close()
         self._sink.close()
+
+    def fileno(self) -> int:
+        return self._source.fileno()
 
     def call(self, call: Call[T]) -> T:
         """Wait for the reply. An error in the other process is raised as LaunchError."""
@@ -104,14 +110,18 @@ class Channel:
 
     def send_descriptors(self, descriptors: Sequence[int]) -> None:
         """Over a Unix socket only."""
+        self._wait(self._sink.fileno(), select.POLLOUT)
         socket.send_fds(cast(socket.socket, self._sink), [b"."], descriptors)
 
     def receive_descriptors(self, most: int) -> list[int]:
         """None are received if the other end is gone."""
         self._wait(self._source.fileno(), select.POLLIN)
-        return socket.recv_fds(cast(socket.socket, self._source), 1, most)[1]
+        descriptors = socket.recv_fds(cast(socket.socket, self._source), 1, most)[1]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return descriptors
 
-    def is_readable(self, timeout: float = 0) -> bool:
+    def is_readable(self, timeout: float | None = 0) -> bool:
         """Whether a message has begun to arrive, or the other end is gone."""
         return _is_ready(self._source.fileno(), select.POLLIN, timeout)
 

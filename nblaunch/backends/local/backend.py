@@ -23,31 +23,33 @@ StartLauncher = Callable[[JobPayload, Mapping[str, str], Path], tuple[int, str]]
 @dataclass
 class LocalBackend(Backend):
     start_launcher: StartLauncher = start_cold
+    on_queued: Callable[[], None] = lambda: None
     exports_command = True
 
     def plan(self, spec: Spec, run: RunFolder, environ: Mapping[str, str]) -> Plan:
         return make_plan(spec, machine_for(spec, environ), run, environ)
 
     def drive(self, payload: JobPayload) -> Driver:
-        return LocalDriver(payload, self.start_launcher)
+        return LocalDriver(payload, self)
 
 
 class LocalDriver(NodeDriver):
     """Waits for the job's devices, and then starts its launcher."""
 
-    def __init__(self, payload: JobPayload, start_launcher: StartLauncher) -> None:
+    def __init__(self, payload: JobPayload, backend: LocalBackend) -> None:
         super().__init__(payload)
-        self._start_launcher = start_launcher
+        self._backend = backend
         self._lease = DeviceLease(payload, payload.plan)
 
     def start(self) -> int | None:
         if reason := self._lease.try_acquire():
             self.report(state="queued", detail=reason)
+            self._backend.on_queued()
             return None
         env = environment.for_job(self.payload)
         env = environment.for_launcher(env | self._lease.variables(env), self.payload.plan)
         log = self.run.log(f"launcher-{self.payload.node}")
-        pid, cold_because = self._start_launcher(self.payload, env, log)
+        pid, cold_because = self._backend.start_launcher(self.payload, env, log)
         self.report_start(cold_because)
         self.report(notes=self._lease.notes)
         return pid

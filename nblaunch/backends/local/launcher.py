@@ -10,8 +10,8 @@ from typing import NoReturn
 from nblaunch.backends.payload import JobPayload
 from nblaunch.launchers import loopback
 from nblaunch.spec.plan import Plan
-from nblaunch.system import polling
 from nblaunch.system.files import open_for_append, write_text
+from nblaunch.system.inheritance import reset_signals
 from nblaunch.system.process_tree import end_with_parent
 
 
@@ -29,17 +29,7 @@ def start_cold(payload: JobPayload, env: Mapping[str, str], log: Path) -> tuple[
 
 
 def spawn(command: Sequence[str], env: Mapping[str, str], cwd: str, output: int) -> int:
-    if pid := fork(cwd, output):
-        return pid
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    try:
-        os.execvpe(command[0], list(command), env)
-    except OSError as error:
-        _exit_with(f"{command[0]}: {error.strerror}")
-
-
-def fork(cwd: str, output: int) -> int:
-    """As os.fork. The child has its own session, no input, and ends if this process dies.
+    """The child has its own session, no input, and ends if this process dies.
 
     The descriptor `output` becomes the child's stdout and stderr, and is closed in the parent.
     """
@@ -47,15 +37,14 @@ def fork(cwd: str, output: int) -> int:
         os.close(output)
         return pid
     end_with_parent()
-    for number in (signal.SIGTERM, signal.SIGHUP, *polling.SIGNALS):
-        signal.signal(number, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller may have ignored it
+    reset_signals()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
     detach(output)
     try:
         os.chdir(cwd)
+        os.execvpe(command[0], list(command), env)
     except OSError as error:
-        _exit_with(f"{cwd}: {error.strerror}")
-    return 0
+        _exit_with(f"{cwd if error.filename == cwd else command[0]}: {error.strerror}")
 
 
 def detach(output: int) -> None:

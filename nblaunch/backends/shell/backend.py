@@ -59,7 +59,9 @@ class ShellBackend(Backend):
     _script: bytes = field(default=b"", compare=False)  # as it was when the probe began
     _launched: bool = field(default=False, compare=False)  # a job has started since then
 
-    cold_because = "a shell script or a program on PATH chooses its own Python and environment"
+    @property
+    def cold_because(self) -> str:
+        return self.cluster.cold_because if self.cluster else ""
 
     def plan(self, spec: Spec, run: RunFolder, environ: Mapping[str, str]) -> Plan:
         plan = script_plan(spec, environ)

@@ -14,8 +14,9 @@ from typing import NoReturn
 from nblaunch.backends import environment
 from nblaunch.backends.base import TICK
 from nblaunch.backends.local import launcher
+from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.queue import DeviceLease
-from nblaunch.backends.shell import protocol
+from nblaunch.backends.shell import protocol, warm
 from nblaunch.backends.shell.relay import Relay
 from nblaunch.backends.shell.runtime import RuntimeDir, script_environment
 from nblaunch.diagnosis.evidence import last_output
@@ -34,6 +35,8 @@ from nblaunch.system.process_tree import end_with_parent
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _EXIT_REFUSED = 2
 _DRAIN_TIMEOUT = 3.0  # for the output of a process that outlives the launcher
+
+_Launcher = subprocess.Popen[bytes] | warm.ForkedLauncher
 
 
 def main() -> NoReturn:
@@ -116,41 +119,53 @@ class _CallRunner:
         self._supervisor.call(protocol.ReportQueue("", lease.uuids))
         for note in lease.notes:
             print(f"nblaunch: {note}", file=sys.stderr, flush=True)
-        env = environment.for_job(replace(payload, plan=plan, environ=call.environ))
+        payload = replace(payload, plan=plan, environ=call.environ)
+        env = environment.for_job(payload)
         env = environment.for_launcher(env | lease.variables(env), plan, self._launch)
-        code = self._run_launcher(plan, env)
+        code = self._run_launcher(payload, env)
         signals = [*self._signals, -code] if code < 0 else self._signals
         return code, launcher_killed(signals[0]) if code and signals else None
 
-    def _run_launcher(self, plan: Plan, env: dict[str, str]) -> int:
+    def _run_launcher(self, payload: JobPayload, env: dict[str, str]) -> int:
         address = self._runtime.path / f"relay-{self._launch}"
         relay = Relay(self._payload.run, self._admission.script_output, address, self._supervisor)
         stdout, stderr = relay.outputs(self._stream)
+        env = {**env, variables.RELAY: str(address)} if relay.redirected else env
         try:
-            # In a session of its own, a signal to the script's pgid reaches it once, through us.
-            process = subprocess.Popen(
-                launcher.prepare(plan),
-                env={**env, variables.RELAY: str(address)} if relay.redirected else env,
-                stdout=stdout,
-                stderr=stderr,
-                close_fds=False,
-                start_new_session=True,
-                preexec_fn=end_with_parent,
-            )
+            process = self._start_launcher(payload, env, stdout, stderr)
         finally:
             os.close(stdout)
             os.close(stderr)
         self._forward_signals(process)
-        while process.poll() is None:
+        while (code := process.poll()) is None:
             relay.copy(TICK)
             if not self._signals and self._supervisor.is_readable():
                 signal.raise_signal(signal.SIGTERM)  # the supervisor has died
         deadline = time.monotonic() + _DRAIN_TIMEOUT
         while not relay.drained and time.monotonic() < deadline:
             relay.copy(TICK)
-        return process.returncode
+        return code
 
-    def _forward_signals(self, process: subprocess.Popen[bytes]) -> None:
+    def _start_launcher(
+        self, payload: JobPayload, env: dict[str, str], stdout: int, stderr: int
+    ) -> _Launcher:
+        """In a session of its own, a signal to the script's pgid reaches it once, through us."""
+        command, python = launcher.prepare(payload.plan), self._admission.call.python
+        try:
+            return warm.start(self._supervisor, payload, python, command, env, stdout, stderr)
+        except warm.MustStartCold as reason:
+            self._supervisor.call(protocol.ReportStart(str(reason)))
+        return subprocess.Popen(
+            command,
+            env=env,
+            stdout=stdout,
+            stderr=stderr,
+            close_fds=False,
+            start_new_session=True,
+            preexec_fn=end_with_parent,
+        )
+
+    def _forward_signals(self, process: _Launcher) -> None:
         def forward(number: int, frame: object) -> None:
             if number != signal.SIGTERM or number not in self._signals:
                 process.send_signal(number)  # a second SIGTERM would interrupt a rank that saves

@@ -1,9 +1,11 @@
 """The server in a script's supervisor, to which its launcher calls and a probe's sender connect."""
 
+import os
 import socket
 import threading
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from nblaunch.backends.payload import JobPayload
@@ -11,12 +13,15 @@ from nblaunch.backends.shell import protocol
 from nblaunch.backends.shell.failures import failed_lines
 from nblaunch.backends.shell.output import ScriptOutput
 from nblaunch.backends.shell.runtime import RuntimeDir
+from nblaunch.backends.warm import pool
 from nblaunch.diagnosis.evidence import find_cause
-from nblaunch.errors import Failure
+from nblaunch.errors import Failure, LaunchError
 from nblaunch.planning.shell import LauncherCall
 from nblaunch.spec.plan import Plan
 from nblaunch.system import processes
 from nblaunch.system.channel import Call, Channel
+from nblaunch.system.inheritance import fixed_context
+from nblaunch.system.process_tree import ProcessTree
 from nblaunch.system.processes import ProcessId
 
 _KILLED = Failure(
@@ -37,6 +42,8 @@ class CallRecord:
     plan: Plan | None = None
     waits_for: str = ""
     gpus: tuple[str, ...] = ()
+    is_importing: bool = False  # it waits for a new forkserver
+    cold_because: str | None = None  # once its launcher has started; empty if that was warm
     exit_code: int | None = None
     failure: Failure | None = None
 
@@ -44,8 +51,10 @@ class CallRecord:
 class ControlServer:
     """Each connection has a thread, so that a call can wait here while the supervisor goes on."""
 
-    def __init__(self, payload: JobPayload, runtime: RuntimeDir, output: ScriptOutput) -> None:
-        self.payload, self._runtime, self._output = payload, runtime, output
+    def __init__(
+        self, payload: JobPayload, runtime: RuntimeDir, output: ScriptOutput, tree: ProcessTree
+    ) -> None:
+        self.payload, self._runtime, self._output, self._tree = payload, runtime, output, tree
         self.calls: list[CallRecord] = []
         self.without_launcher: list[str] = []  # the programs that train in their own process
         self.released = threading.Event()
@@ -80,6 +89,17 @@ class ControlServer:
                 own[0].plan = plan
             case protocol.ReportQueue(waits_for, gpus):
                 own[0].waits_for, own[0].gpus = waits_for, tuple(gpus)
+            case protocol.GetForkservers():
+                return list(map(str, self._forkservers(own[0])))
+            case protocol.StartForkserver(env):
+                own[0].is_importing = True
+                return str(pool.start(pool.folder(self.payload.environ), own[0].call.python, env))
+            case protocol.ReportSubreaper(process):
+                self._tree.include_children(process)
+            case protocol.ReportStart(cold_because, warm_launcher):
+                own[0].cold_because, own[0].is_importing = cold_because, False
+                if warm_launcher:
+                    self._tree.count_as_child(warm_launcher, own[0].pid)
             case protocol.ExpectEchoes(checksums):
                 self._output.echoes.expect(checksums)
             case protocol.ReportExit(exit_code, failure):
@@ -102,6 +122,13 @@ class ControlServer:
             case protocol.Dismiss():
                 self.dismissed = True
         return None
+
+    def _forkservers(self, record: CallRecord) -> list[Path]:
+        """They inherit from this process what the launcher should inherit from the script."""
+        ours, theirs = fixed_context(os.getpid()), fixed_context(record.pid)
+        if what := next((name for name in ours if ours[name] != theirs[name]), None):
+            raise LaunchError(f"the script gives its launcher another {what}")
+        return pool.sockets(pool.folder(self.payload.environ), record.call.python)
 
     def _new_record(self, pid: int, call: LauncherCall) -> CallRecord:
         lines = failed_lines(self._runtime, self._output.take_errors(), self.payload.plan.cwd)

@@ -18,6 +18,7 @@ from nblaunch.backends.shell.control import CallRecord, ControlServer
 from nblaunch.backends.shell.failures import failed_lines, program_failure, script_failure
 from nblaunch.backends.shell.output import ScriptOutput, ScriptSecrets
 from nblaunch.backends.shell.runtime import RuntimeDir
+from nblaunch.backends.warm.offers import IMPORTING
 from nblaunch.compat.overlay import Overlay
 from nblaunch.diagnosis.evidence import last_output
 from nblaunch.errors import Failure
@@ -51,7 +52,7 @@ class ShellDriver(NodeDriver):
         self._env = self._runtime.prepare(payload)
         secrets = ScriptSecrets(self.run.fingerprints_file(payload.node))
         self._output = ScriptOutput(self.run, self._stream, secrets)
-        self._server = ControlServer(payload, self._runtime, self._output)
+        self._server = ControlServer(payload, self._runtime, self._output, self.tree)
         self.run.runtime_link(payload.node).unlink(missing_ok=True)
         self.run.runtime_link(payload.node).symlink_to(self._runtime.path)
         holder = payload.plan.env.get(variables.HOLD)
@@ -89,6 +90,8 @@ class ShellDriver(NodeDriver):
         self._output.start()
         self._command, self._started = command, time.time()
         self.report_start(self.payload.cold_because)
+        if not self.payload.cold_because:  # its launcher call will show how it starts
+            self.report(start=None)
         return pid
 
     def gpus(self) -> Sequence[str]:
@@ -103,6 +106,7 @@ class ShellDriver(NodeDriver):
     def monitor(self) -> None:
         super().monitor()
         self._report_state()
+        self._report_how_started()
         self._note_training_without_launcher()
         if time.monotonic() >= self._next_scan:
             self._next_scan = time.monotonic() + _SCAN_EVERY
@@ -132,6 +136,9 @@ class ShellDriver(NodeDriver):
 
     def exit_status(self, code: int) -> ExitStatus:
         self._output.finish()
+        self._report_how_started()
+        if not self._progress.start:
+            self.report(start="cold", cold_because="no launcher was started")
         cwd = self.payload.plan.cwd
         if self._missed:
             return ExitStatus(1, self._missed)
@@ -168,6 +175,17 @@ class ShellDriver(NodeDriver):
             self.report(state="starting", detail="")
         elif not self._server.calls and time.time() - self._started > _UNTIL_RUNNING:
             self.report(state="running")
+
+    def _report_how_started(self) -> None:
+        """As the latest launcher has."""
+        reasons = [
+            call.cold_because for call in self._server.calls if call.cold_because is not None
+        ]
+        if reasons:
+            self.report(start="cold" if reasons[-1] else "warm", cold_because=reasons[-1])
+        if self._progress.state != "queued":
+            is_importing = any(call.is_importing for call in self._server.open_calls())
+            self.report(detail=IMPORTING if is_importing else "")
 
     def _note_training_without_launcher(self) -> None:
         for program in self._server.without_launcher if self._server.released.is_set() else ():

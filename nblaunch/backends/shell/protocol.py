@@ -8,6 +8,7 @@ from nblaunch.planning.shell import LauncherCall
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
 from nblaunch.system.channel import Call
+from nblaunch.system.processes import ProcessId
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,31 @@ class ReportPlan(Call[None]):
 class ReportQueue(Call[None]):
     waits_for: str
     gpus: list[str]
+
+
+@dataclass(frozen=True)
+class GetForkservers(Call[list[str]]):
+    """The reply has the sockets of those for the call's Python. It raises if none can suit it."""
+
+
+@dataclass(frozen=True)
+class StartForkserver(Call[str]):
+    """Only the supervisor can start a process that outlives the job."""
+
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ReportSubreaper(Call[None]):
+    """The children of this fork of a forkserver belong to the job."""
+
+    process: ProcessId
+
+
+@dataclass(frozen=True)
+class ReportStart(Call[None]):
+    cold_because: str
+    warm_launcher: ProcessId | None = None
 
 
 @dataclass(frozen=True)

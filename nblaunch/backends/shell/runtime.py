@@ -69,7 +69,8 @@ class RuntimeDir:
         for name in _SHIMS:
             (shims / name).write_text(shim)
             (shims / name).chmod(0o700)
-        libraries = [str(_SOURCE.parents[2]), *filter(os.path.isabs, sys.path)]
+        own_path = environment.python_path(payload.environ)  # which a warm supervisor lacks
+        libraries = [str(_SOURCE.parents[2]), *filter(os.path.isabs, own_path + sys.path)]
         start = [sys.executable, "-E", "-c", f"import sys; sys.path[:] = {libraries}; {CALL}"]
         (self.path / "call").write_text(json.dumps(start))
         target, options = payload.spec.target, payload.spec.options

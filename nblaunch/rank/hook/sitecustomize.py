@@ -29,9 +29,8 @@ def add_package_finders() -> None:
     libraries = os.environ.get("NBLAUNCH_LIBRARIES", "").split(os.pathsep)
     # First, so that all of a job is one version of nblaunch; last, so that its own copies win.
     sys.meta_path.insert(0, PackageFinder(("nblaunch",), [beside_nblaunch]))
-    sys.meta_path.append(
-        PackageFinder(("cloudpickle", "nest_asyncio2"), [*libraries, beside_nblaunch])
-    )
+    carried = ("cloudpickle", "nest_asyncio2", "threadpoolctl")
+    sys.meta_path.append(PackageFinder(carried, [*libraries, beside_nblaunch]))
 
 
 def run_shadowed_hook() -> None:

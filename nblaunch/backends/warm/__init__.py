@@ -1,0 +1,1 @@
+"""How any process reaches a forkserver. The forkserver itself is in `nblaunch.forkserver`."""
