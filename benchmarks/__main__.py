@@ -14,6 +14,10 @@ from benchmarks.rows import HEADER
 GROUPS = {
     "first-step": startup.first_step,
     "trainer": startup.trainer,
+    "script": startup.bash_script,
+    "accelerate": startup.accelerate_launch,
+    "restart": startup.restart,
+    "spares": startup.warm_memory,
     "load": startup.load_extension,
     "tensor": startup.large_tensor,
     "record": recording.relaunch,

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from textwrap import indent
 
-from benchmarks.rows import in_turn, ratio
-from tests.kernels import Kernel
+import psutil
 
+from benchmarks.rows import bound, in_turn, ratio
+from tests.kernels import Kernel
+from tests.support import until
+
+BIN = Path(sys.executable).parent
 TORCHRUN = "!{sys.executable} -m torch.distributed.run --standalone --nproc-per-node 2"
 LAUNCH = "%%launch -n 2 --devices cpu --wait --as job"
 
@@ -42,6 +48,29 @@ model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=64
 data = [dict(input_ids=ids, labels=ids) for ids in torch.randint(64, (32, 16))]
 args = TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no", report_to=[])
 Trainer(model, args, train_dataset=data, callbacks=[Clock()]).train();
+"""
+
+# Rank 1 dies after a step, and both go on in the second attempt.
+CRASH = """
+import os, time
+import torch, torch.distributed as dist
+
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+rank = int(os.environ["RANK"])
+store = dist.FileStore(f"store-{os.getppid()}-{attempt}", 2)  # torchrun's has the dead ranks' keys
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.randn(8, 64)).sum().backward()
+optimizer.step()
+with open(f"reached-{rank}", "w") as file:
+    file.write(str(time.time()))
+dist.barrier()
+if attempt == 0:
+    time.sleep(1 if rank else 60)
+    with open("crashed", "w") as file:
+        file.write(str(time.time()))
+    raise RuntimeError("a crash")
 """
 
 TOUCH = """
@@ -114,6 +143,78 @@ def trainer(folder: Path, repeats: int) -> Iterator[str]:
         times = in_turn({n: until_reached(kernel, cell) for n, cell in cells.items()}, repeats)
     what = "Cell sent to first `Trainer` step, warm"
     yield ratio(what, times["ours"], "`!torchrun`", times["torchrun"], "s", 0.15)
+
+
+def bash_script(folder: Path, repeats: int) -> Iterator[str]:
+    (folder / "step.py").write_text(DDP_STEP)
+    (folder / "run.sh").write_text(f"{BIN}/torchrun --standalone --nproc-per-node 2 step.py\n")
+    with Kernel(folder) as kernel:
+        cells = {"ours": "%launch --devices cpu --wait run.sh", "bash": "!bash run.sh"}
+        times = in_turn({n: until_reached(kernel, cell) for n, cell in cells.items()}, repeats)
+    what = "A bash script that calls torchrun, to its first DDP step"
+    yield ratio(what, times["ours"], "`!bash`", times["bash"], "s", 0.15)
+
+
+def accelerate_launch(folder: Path, repeats: int) -> Iterator[str]:
+    """Without `--multi_gpu`, Accelerate by itself starts only one process on a CPU."""
+    (folder / "step.py").write_text(TRAINER_STEP)
+    command = "accelerate launch --multi_gpu --num_processes 2 step.py"
+    cells = {
+        "typed": f"%launch --devices cpu --wait {command}",
+        "engine": f"{LAUNCH} --engine accelerate{TRAINER_STEP}",
+        "peer": f"!ACCELERATE_USE_CPU=true {BIN}/{command}",
+    }
+    with Kernel(folder) as kernel:
+        times = in_turn({n: until_reached(kernel, cell) for n, cell in cells.items()}, repeats)
+    what, peer = "A typed `accelerate launch`, to its first `Trainer` step", "`!accelerate launch`"
+    yield ratio(what, times["typed"], peer, times["peer"], "s", 0.15)
+    yield ratio("The same, by `--engine`", times["engine"], peer, times["peer"], "s", 0.15)
+
+
+def restart(folder: Path, repeats: int) -> Iterator[str]:
+    def since_crash(cell: str) -> float:
+        kernel.run(cell)
+        names = "crashed", "reached-0", "reached-1"
+        crashed, *reached = (float((folder / name).read_text()) for name in names)
+        assert min(reached) > crashed
+        return max(reached) - crashed
+
+    (folder / "crash.py").write_text(CRASH)
+    cells = {
+        "ours": "%launch -n 2 --devices cpu --wait --max-restarts 1 crash.py",
+        "torchrun": f"{TORCHRUN} --max-restarts 1 crash.py",
+    }
+    with Kernel(folder) as kernel:
+        kernel.run("import sys")
+        times = in_turn({n: partial(since_crash, cell) for n, cell in cells.items()}, repeats)
+    what = "A rank's exception to the next step, under `--max-restarts`"
+    yield ratio(what, times["ours"], "`!torchrun`", times["torchrun"], "s", 0.2)
+
+
+def warm_memory(folder: Path, repeats: int) -> Iterator[str]:
+    """What is kept between launches, once a job with `Trainer` has been followed by a small one."""
+
+    def kept() -> list[psutil.Process]:
+        everything = psutil.process_iter(["cmdline"])
+        return [p for p in everything if str(folder) in "".join((p.info["cmdline"] or [])[-1:])]
+
+    def once_there_are(count: int) -> list[psutil.Process]:
+        until(lambda: len(kept()) == count)
+        time.sleep(1)  # they are warming their pages
+        return kept()
+
+    with Kernel(folder) as kernel:
+        kernel.run(f"{LAUNCH}{DDP_STEP}")
+        forkserver, *spares = sorted(once_there_are(5), key=psutil.Process.create_time)
+        total = sum(process.memory_full_info().pss for process in (forkserver, *spares))
+        own = sum(spare.memory_full_info().uss for spare in spares)
+        yield bound("Memory of a spare supervisor, launcher and 2 ranks", [own], "MB", 100)
+        yield bound("The same, with the forkserver and torch", [total], "MB", 500)
+        for _ in range(2):
+            kernel.run(f"{LAUNCH}{TRAINER_STEP}")
+        total = sum(process.memory_full_info().pss for process in once_there_are(10))
+        what = "The same, with transformers, and a child forkserver with DeepSpeed and its spares"
+        yield bound(what, [total], "MB", 1000)
 
 
 def load_extension(folder: Path, repeats: int) -> Iterator[str]:

@@ -16,6 +16,7 @@ from nblaunch.backends.registry import backend_for
 from nblaunch.backends.submitting import JobDefinition, Ship
 from nblaunch.client import targets
 from nblaunch.errors import OptionError
+from nblaunch.forkserver.client import announcing
 from nblaunch.launchers.flags import launcher_arity
 from nblaunch.planning.batch_sizes import plan_before_search
 from nblaunch.planning.code import read_cell, read_function
@@ -76,7 +77,8 @@ class Submission:
     def submit(self, options: Options, takes_cores: bool = False) -> tuple[RunFolder, Spec]:
         options = replace(options, panel=False, dry_run=False, estimate=False)
         job = self._definition(options, takes_cores=takes_cores)
-        return self._backend_for(job.spec).submit(job), job.spec
+        with announcing(os.environ):
+            return self._backend_for(job.spec).submit(job), job.spec
 
     def _preview(self, options: Options) -> Plan:
         if options.auto_batch_size:

@@ -18,7 +18,12 @@ _FEATURE = "a warm start"
 _API = "torch.distributed.elastic.multiprocessing.api"
 
 # Modules that torch loads on first use, where a version has them. They only save time.
-LAZY_MODULES = ("torch._dynamo", "torch.profiler._cupti_monitor")
+LAZY_MODULES = (
+    "torch._dynamo",
+    "torch.profiler._cupti_monitor",
+    "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",
+    "torch.distributed.elastic.rendezvous.c10d_rendezvous_backend",
+)
 
 
 def serve_store(listener: socket.socket) -> Any:
@@ -50,6 +55,17 @@ def honor_shutdown_timeout() -> None:
             api.PContext.close = close_later
 
     after_import(_API, patch)
+
+
+def rehearse() -> None:
+    """Runs the first steps of torchrun that change nothing, so that they are quicker next time."""
+    from torch.distributed import run
+    from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+
+    run.parse_args(["--master-port=0", "-m", "--", "program", "argument"])
+    parse_rendezvous_endpoint("127.0.0.1:1", 0)
+    socket.getfqdn("localhost")
+    private("torch.distributed.elastic.events", "_get_or_create_logger", _FEATURE)()
 
 
 def bad_fork_check() -> Callable[[], bool]:

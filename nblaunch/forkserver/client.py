@@ -1,8 +1,11 @@
 """In the launching process: has the forkservers prepare, and offers them a job."""
 
 import contextlib
+import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 
 from nblaunch.backends import environment
@@ -10,24 +13,30 @@ from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.warm import offers, pool
 from nblaunch.backends.warm.offers import Answer, Offer
 
+_RECENTLY = 1.0  # seconds
+
+_announced = ContextVar("announced", default=-math.inf)  # when the current launch was announced
+
 
 def start_forkserver(environ: Mapping[str, str], libraries: Iterable[str] = ()) -> None:
     """Starts one unless one runs, and has it import these libraries. Does not wait."""
-    if not pool.why_no_forkserver(environ) and not prepare(environ, libraries):
+    offer = Offer(environ=dict(environ), libraries=tuple(libraries))
+    if not pool.why_no_forkserver(environ) and not _tell_all(environ, offer):
         with contextlib.suppress(OSError):  # a launch then starts cold, and says why
             pool.start(pool.folder(environ), sys.executable, environment.for_forkserver(environ))
-            prepare(environ, libraries)
+            _tell_all(environ, offer)
 
 
-def prepare(environ: Mapping[str, str], libraries: Iterable[str] = ()) -> bool:
-    """Tells the forkservers that a job may follow. Returns False if none runs."""
-    offer, told = Offer(environ=dict(environ), libraries=tuple(libraries)), False
-    with contextlib.suppress(OSError):
-        for channel in filter(None, map(pool.connect, _sockets(environ))):
-            with channel:
-                channel.timeout, told = 0, True
-                channel.send(offer)
-    return told
+@contextlib.contextmanager
+def announcing(environ: Mapping[str, str]) -> Iterator[None]:
+    """Around a launch. The forkserver checks that it is up to date while the plan is made."""
+    token = _announced.set((offer := Offer()).began)
+    try:
+        if not pool.why_no_forkserver(environ):
+            _tell_all(environ, offer, most=1)
+        yield
+    finally:
+        _announced.reset(token)
 
 
 def starts_ranks(payload: JobPayload) -> bool:
@@ -47,7 +56,12 @@ def offer(
     payload: JobPayload, lock: int, timeout: float, give_up: Callable[[], bool] = lambda: False
 ) -> Answer:
     """The lock is sent only once a fork has accepted the job, so just one process gets it."""
-    message = Offer(payload=payload, wanted="job" if starts_ranks(payload) else "supervisor")
+    now = time.monotonic()
+    message = Offer(
+        payload=payload,
+        wanted="job" if starts_ranks(payload) else "supervisor",
+        began=_announced.get() if now - _announced.get() < _RECENTLY else now,
+    )
     try:
         answer, fork = offers.offer_to(_sockets(payload.environ), message, timeout, give_up)
         if answer.needs_another and starts_ranks(payload):
@@ -61,6 +75,17 @@ def offer(
         return answer
     except OSError as error:
         return Answer(cold_because=f"the forkserver could not be reached: {error}")
+
+
+def _tell_all(environ: Mapping[str, str], offer: Offer, most: int | None = None) -> bool:
+    """Returns False if no forkserver runs."""
+    told = False
+    with contextlib.suppress(OSError):
+        for channel in filter(None, map(pool.connect, _sockets(environ)[:most])):
+            with channel:
+                channel.timeout, told = 0, True
+                channel.send(offer)
+    return told
 
 
 def _sockets(environ: Mapping[str, str]) -> list[Path]:

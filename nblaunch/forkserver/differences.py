@@ -51,18 +51,14 @@ def changed_variable(env: Mapping[str, str]) -> str:
 
 def why_unfit_for_rank(env: Mapping[str, str]) -> str:
     """A launcher sets variables of its own."""
-    if not env.get("OMP_NUM_THREADS", "1").isdigit():
-        return "OMP_NUM_THREADS is read at import"
-    return changed_variable(env)
+    return _odd_threads(env) or changed_variable(env)
 
 
 def why_unfit(payload: JobPayload, code: str) -> str:
     """Why this job, whose own code is `code`, cannot use any forkserver with these libraries."""
     env = payload.job_environ
-    if reason := LOADED.unusable_because:
+    if reason := LOADED.unusable_because or _odd_threads(env):
         return reason
-    if not env.get("OMP_NUM_THREADS", "1").isdigit():
-        return "OMP_NUM_THREADS is read at import"
     if LOADED.lacks_remote_module and "RemoteModule" in code:
         return "this torch's RemoteModule needs a temporary folder that it makes at import"
     for name in re.findall(r"\w+", " ".join(map("".join, _ASSIGNMENT.findall(code)))):
@@ -73,6 +69,12 @@ def why_unfit(payload: JobPayload, code: str) -> str:
     return next(
         (why for f in folders for why in LOADED.searches.differences(f, LOADED.packages)), ""
     )
+
+
+def _odd_threads(env: Mapping[str, str]) -> str:
+    """Such as a list, for nested loops."""
+    names = (n for n in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if not env.get(n, "1").isdecimal())
+    return next((f"{name} is read at import, and is no plain number" for name in names), "")
 
 
 def _read_at_import(name: str) -> bool:

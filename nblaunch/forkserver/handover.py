@@ -10,7 +10,7 @@ from functools import partial
 from nblaunch.backends import environment
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.warm.offers import Answer, Offer
-from nblaunch.forkserver import interpreter, subreaper
+from nblaunch.forkserver import interpreter, rehearsal, subreaper
 from nblaunch.forkserver.launcher import WarmLauncher
 from nblaunch.forkserver.preload import LOADED
 from nblaunch.forkserver.spares import Spare, wait_for_start
@@ -75,6 +75,9 @@ def reap_children() -> None:
 
 def _take_job(supervise: Supervise | None, nproc: int, forkserver: Channel) -> None:
     launcher = WarmLauncher(nproc)
+    start_logging()
+    if nproc:
+        rehearsal.in_supervisor()
     handover, (descriptor,) = wait_for_start(forkserver, Handover)
     LOADED.checked, launcher.import_log = handover.checked, handover.import_log
     caller, payload = Channel(socket.socket(fileno=descriptor)), handover.offer.payload
@@ -100,6 +103,5 @@ def _start_log(payload: JobPayload, handover: Handover) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    start_logging()
     for remark in handover.remarks:
         logger.info(remark)

@@ -23,9 +23,10 @@ def adopt_environment(env: Mapping[str, str]) -> None:
     """With what the libraries have set at their import, unless the job has a value of its own."""
     kept = LOADED.variables_set.items()
     env = {**env, **{k: v for k, v in kept if env.get(k) in (None, LOADED.environ.get(k))}}
-    for name in os.environ.keys() - env.keys():
+    old = dict(os.environ)
+    for name in old.keys() - env.keys():
         del os.environ[name]
-    os.environ.update(env.items() - os.environ.items())
+    os.environ.update({name: value for name, value in env.items() if old.get(name) != value})
     tempfile.tempdir = None
 
 
@@ -56,8 +57,7 @@ def run_as_new(start: Start, streams: Sequence[int]) -> None:
     argv = start.command[2 if start.command[1] == "-u" else 1 :]
     module = argv[0] == "-m"
     adopt(start, streams, script=None if module else argv[0])
-    if threads := int(start.env.get("OMP_NUM_THREADS", 0)):
-        _limit_threads(threads)
+    LOADED.thread_pools.adopt(start.env)
     read_rank_again()
     sys.argv = ["-m", *argv[2:]] if module else list(argv)
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
@@ -74,14 +74,6 @@ def run_as_new(start: Start, streams: Sequence[int]) -> None:
         trace = _without_our_frames(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         sys.exit(1)
-
-
-def _limit_threads(threads: int) -> None:
-    torch = sys.modules["torch"]
-    if torch.backends.mkl.is_available():  # which takes no more threads than there are cores
-        threads = min(threads, LOADED.most_threads)
-    LOADED.thread_pools.limit(limits=threads)
-    torch.set_num_threads(threads)
 
 
 def _run_script(path: str, main: ModuleType) -> None:

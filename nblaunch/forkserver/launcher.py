@@ -17,7 +17,7 @@ from nblaunch.backends.local import launcher
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.warm.offers import Start, command_module
 from nblaunch.compat import overlay, stdlib, torchrun
-from nblaunch.forkserver import differences, import_log, interpreter, user_code
+from nblaunch.forkserver import differences, import_log, interpreter, rehearsal, user_code
 from nblaunch.forkserver.spares import Spare, SpareSource, wait_for_start
 from nblaunch.launchers import loopback
 from nblaunch.spec import variables
@@ -31,7 +31,9 @@ _OTHER_WAY = "the launcher has started it in a way that nblaunch does not know"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Launch:
+class Launch:
+    """What a spare launcher is sent."""
+
     start: Start
     nproc: int
     may_need_more: bool  # of ranks, as after a restart
@@ -48,7 +50,7 @@ class WarmLauncher:
 
     def start(self, payload: JobPayload, start: Start, streams: Sequence[int]) -> int:
         plan = payload.plan
-        launch = _Launch(
+        launch = Launch(
             start=start,
             nproc=plan.nproc or 0,
             may_need_more=bool(plan.restarts) or not plan.nproc or plan.nnodes != 1,
@@ -82,7 +84,7 @@ class WarmLauncher:
 class _Ranks:
     """In the launcher: answers its `Popen` calls for ranks."""
 
-    def __init__(self, spares: list[Spare], launch: _Launch) -> None:
+    def __init__(self, spares: list[Spare], launch: Launch) -> None:
         """Call it while there is one thread, and before the launcher has changed this process."""
         spares += [Spare.fork(_run_rank) for _ in range(launch.nproc - len(spares))]
         while len(spares) > launch.nproc:
@@ -129,8 +131,10 @@ class _Ranks:
 
 def _run_launcher(nproc: int, parent: Channel) -> None:
     end_with_parent()
-    spares = [Spare.fork(_run_rank) for _ in range(nproc)]
-    launch, streams = wait_for_start(parent, _Launch)
+    spares = [Spare.fork(_run_spare_rank) for _ in range(nproc)]
+    if nproc:
+        rehearsal.in_launcher()
+    launch, streams = wait_for_start(parent, Launch)
     stdlib.replace_popen(_Ranks(spares, launch).start)
     env = {**launch.start.env, variables.COLD_BECAUSE: _OTHER_WAY}
     interpreter.adopt(replace(launch.start, env=env), streams)
@@ -158,6 +162,11 @@ def _run_module(command: list[str]) -> int:
             sys.excepthook(*sys.exc_info())
         return 1
     return 0
+
+
+def _run_spare_rank(parent: Channel) -> None:
+    rehearsal.in_rank()
+    _run_rank(parent)
 
 
 def _run_rank(parent: Channel) -> None:

@@ -11,14 +11,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from nblaunch.compat import stdlib, torchrun
 from nblaunch.compat.private import Unsupported
 from nblaunch.forkserver.import_searches import ImportSearches
-from nblaunch.system.files import bytes_of, stat_of
+from nblaunch.forkserver.thread_pools import ThreadPools
+from nblaunch.system.files import stat_of
 from nblaunch.system.waiting import wait_until
 
 # For each library that a job may use, what to import: those parts too that it loads on first use,
@@ -29,6 +28,7 @@ LIBRARIES = {
         "threadpoolctl",
         "torch.distributed.run",
         "torch.distributed.launch",
+        "encodings.idna",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
         "torch.distributed.tensor.parallel",
@@ -76,8 +76,7 @@ class PreloadState:
     packages: set[str] = field(default_factory=set)
     searches: ImportSearches = field(default_factory=ImportSearches)
     descriptors: set[int] = field(default_factory=set)  # those that the libraries keep open
-    thread_pools: Any = None
-    most_threads: int = 1
+    thread_pools: ThreadPools = field(default_factory=ThreadPools)
     lacks_remote_module: bool = False
     unusable_because: str = ""
     checked: float = 0.0  # when all files were last found unchanged
@@ -129,8 +128,7 @@ def recording() -> Iterator[dict[str, set[str]]]:
         new = sorted(module_files() - set(LOADED.files.split("\0")))
         LOADED.files += "".join(f"{path}\0" for path in new)
         LOADED.modified.extend(stat_of(path).st_mtime_ns for path in new)
-    LOADED.thread_pools = import_module("threadpoolctl").ThreadpoolController()
-    LOADED.most_threads = _physical_cores()
+    LOADED.thread_pools.find()
     gc.collect()
     gc.freeze()  # or each fork's first collection would copy every page
 
@@ -153,9 +151,3 @@ def unsafe_to_fork() -> str:
         return "CUDA"
     # A thread that has been joined stays listed for an instant.
     return "" if wait_until(lambda: len(os.listdir("/proc/self/task")) == 1, 0.5) else "threads"
-
-
-def _physical_cores() -> int:
-    """A script's own Python may lack psutil."""
-    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
-    return len(set(map(bytes_of, siblings))) or os.cpu_count() or 1

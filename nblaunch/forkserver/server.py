@@ -12,8 +12,9 @@ from typing import NoReturn
 from nblaunch.backends import environment
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.warm.offers import Answer, Offer
-from nblaunch.forkserver import differences, preload, spares, user_code
+from nblaunch.forkserver import differences, preload, rehearsal, spares, user_code
 from nblaunch.forkserver.handover import QUIET, Forks, Handover, Supervise, reap_children
+from nblaunch.forkserver.launcher import Launch
 from nblaunch.forkserver.learning import LearnedLibraries
 from nblaunch.spec.variables import WARM_IDLE, seconds
 from nblaunch.system.channel import Channel
@@ -33,6 +34,7 @@ def _serve(descriptor: int, path: Path, supervise: Supervise | None) -> NoReturn
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)
     server = _Server(path, Forks(supervise))
+    rehearsal.in_forkserver([Handover, Launch])
     server.load(["torch"])
     last_use, pause = time.monotonic(), 0.01
     while time.monotonic() - last_use < seconds(os.environ, WARM_IDLE):
@@ -78,9 +80,10 @@ class _Server:
 
     def answer(self, offer: Offer, caller: Channel) -> None:
         if not (payload := offer.payload):
-            if not differences.changed_variable(environment.inherited(offer.environ)):
+            if not offer.environ:
+                differences.why_outdated(since=offer.began)
+            elif not differences.changed_variable(environment.inherited(offer.environ)):
                 self.load(list(offer.libraries))
-                differences.why_outdated(since=offer.began)  # while the caller makes its plan
         elif reason := differences.why_outdated(since=offer.began):
             self.retire()
             caller.send(Answer(cold_because=reason, needs_another=True))

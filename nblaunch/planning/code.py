@@ -17,7 +17,7 @@ from nblaunch.shipping import bytecode
 from nblaunch.shipping.dataflow import analyze_cell
 from nblaunch.shipping.imports import imported_names
 from nblaunch.shipping.search_path import is_installed
-from nblaunch.shipping.syntax import parse_statements
+from nblaunch.shipping.syntax import nodes_of, parse_statements
 from nblaunch.shipping.variables import call_keywords, is_plain, literals
 from nblaunch.spec.code import CodeFacts
 from nblaunch.spec.secrets import fingerprint, is_secret_string, secret_strings, secrets_in
@@ -141,7 +141,7 @@ def _facts(
     source: str, tree: ast.Module, reached: _Reached, earlier: dict[str, Any], editable: bool
 ) -> CodeFacts:
     """`editable` says that a rank can change the literals in `source`."""
-    uses = Counter((n.id, type(n.ctx)) for n in ast.walk(tree) if isinstance(n, ast.Name))
+    uses = Counter((n.id, type(n.ctx)) for n in nodes_of(tree) if isinstance(n, ast.Name))
     trees = [tree, *map(_parse, reached.sources)]
     reads = {name for name, use in uses if use is ast.Load} | reached.read
     text = "\n".join([source, *reached.sources, *reached.hints])

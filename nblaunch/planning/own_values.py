@@ -9,6 +9,7 @@ from typing import Any
 
 from nblaunch.dialects.dialect import PRECISIONS
 from nblaunch.dialects.trainer import SCHEDULES
+from nblaunch.shipping.syntax import nodes_of
 from nblaunch.spec.options import OPTIONS
 
 # The usual names of each option's variable, in any case.
@@ -83,7 +84,7 @@ def _in_tree(tree: ast.Module, variables: Mapping[str, Any]) -> Iterator[Value]:
             return known.get(node.id, _UNKNOWN)
         return node.value if isinstance(node, ast.Constant) else _UNKNOWN
 
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         match node:
             case ast.Call(ast.Name(name) | ast.Attribute(_, name), args, keywords):
                 given = {keyword.arg: value(keyword.value) for keyword in keywords if keyword.arg}
@@ -103,7 +104,7 @@ def _text(statement: ast.stmt) -> str:
 
 def _is_inner(loop: ast.For, tree: ast.Module) -> bool:
     """Whether a loop may run several times: within another, or in a function that one calls."""
-    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While))
+    loops = (node for node in nodes_of(tree) if isinstance(node, ast.For | ast.While))
     others = [other for other in loops if other is not loop]
     by_epoch = any(isinstance(o, ast.For) and "epoch" in ast.unparse(o.target) for o in others)
     return by_epoch or any(loop in ast.walk(other) for other in others)
@@ -113,7 +114,7 @@ def _with_local_names(tree: ast.Module, variables: Mapping[str, Any]) -> dict[st
     """A name that is bound more than once has no known value."""
     bound: Counter[str] = Counter()
     constants = {}
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         match node:
             case ast.Name(name, ast.Store()) | ast.arg(name):
                 bound[name] += 1

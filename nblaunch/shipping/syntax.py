@@ -1,6 +1,7 @@
 """Parses and compiles a cell, and explains the syntax that a rank cannot run."""
 
 import ast
+import functools
 import re
 import warnings
 from collections.abc import Callable
@@ -52,6 +53,12 @@ def parse_statements(source: str) -> list[ast.stmt] | None:
             return ast.parse(source).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two: nested too deep
         return None
+
+
+@functools.lru_cache(maxsize=1)
+def nodes_of(tree: ast.Module) -> tuple[ast.AST, ...]:
+    """As `ast.walk`, for a tree that is read several times before it is changed."""
+    return tuple(ast.walk(tree))
 
 
 def compile_cell(

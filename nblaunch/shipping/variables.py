@@ -8,6 +8,8 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nblaunch.shipping.syntax import nodes_of
+
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -58,7 +60,7 @@ def _assignments(statement: ast.stmt) -> Iterator[Literal]:
 
 
 def _keywords(tree: ast.Module) -> Iterator[Literal]:
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    functions = [node for node in nodes_of(tree) if isinstance(node, ast.FunctionDef)]
     for arguments in (function.args for function in functions):
         pairs = [
             *zip(reversed(arguments.args), reversed(arguments.defaults), strict=False),
@@ -67,7 +69,7 @@ def _keywords(tree: ast.Module) -> Iterator[Literal]:
         for parameter, default in pairs:
             yield from _literal(parameter.arg, default, is_keyword=True) if default else ()
     defined = {function.name for function in functions}
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+    for call in (node for node in nodes_of(tree) if isinstance(node, ast.Call)):
         is_own = getattr(call.func, "id", None) in defined
         for keyword in (keyword for keyword in call.keywords if keyword.arg):
             yield from _literal(str(keyword.arg), keyword.value, is_keyword=True, is_own=is_own)

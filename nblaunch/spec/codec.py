@@ -5,6 +5,7 @@ import functools
 import json
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -31,36 +32,55 @@ def from_json(kind: type[T], text: str | bytes) -> T:
 
 def decode(kind: type[T], data: Any) -> T:
     """The record that `data` came from. Keys that the record has no field for are ignored."""
-    return typing.cast(T, _decode(kind, data))
+    return typing.cast(T, decoder(typing.cast(Any, kind))(data))
 
 
-def _decode(kind: Any, data: Any) -> Any:
-    if not isinstance(data, dict | list):
-        if dataclasses.is_dataclass(kind):
+@functools.cache
+def decoder(kind: Any) -> Callable[[Any], Any]:
+    """Reading a type's hints is slow, so the forkserver makes its forks' decoders beforehand."""
+    if dataclasses.is_dataclass(kind):
+        return _record_decoder(kind)
+    if convert := _converter(kind):
+        return lambda data: convert(data) if isinstance(data, dict | list) else data
+    return _same
+
+
+def _record_decoder(kind: Any) -> Callable[[Any], Any]:
+    fields = [(key, name, decoder(hint)) for key, (name, hint) in _fields(kind).items()]
+
+    def decode_record(data: Any) -> Any:
+        if not isinstance(data, dict | list):
             raise TypeError(f"{data!r} is not a record")
-        return data
+        data = dict(data)
+        return kind(**{name: read(data[key]) for key, name, read in fields if key in data})
+
+    return decode_record
+
+
+def _converter(kind: Any) -> Callable[[Any], Any] | None:
+    """For a JSON array or object that stands for this type. None if it stays as it is."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        data, fields = dict(data), _fields(kind).items()
-        return kind(**{name: _decode(hint, data[k]) for k, (name, hint) in fields if k in data})
-    if isinstance(kind, type) and issubclass(kind, tuple):  # a NamedTuple
-        return kind(*data)
+    if _is_named_tuple(kind):
+        return lambda data: kind(*data)
     if origin in (types.UnionType, typing.Union):
-        nested = [a for a in args if typing.get_origin(a) or _is_record(a)]
-        return _decode(nested[0], data) if nested else data
-    if origin is tuple and args[-1] is not ...:
-        return tuple(map(_decode, args, data))
-    if origin in (tuple, list) and args[0] in (int, float):  # a curve has thousands of them
-        return origin(data)
-    if origin in (tuple, list):
-        return origin(_decode(args[0], item) for item in data)
+        nested = (a for a in args if dataclasses.is_dataclass(a) or _converter(a))
+        return next(map(decoder, nested), None)
+    if origin not in (tuple, list, dict):
+        return None
+    parts = list(map(decoder, args))
     if origin is dict:
-        return {args[0](key): _decode(args[1], item) for key, item in dict(data).items()}
+        return lambda data: {args[0](key): parts[1](item) for key, item in dict(data).items()}
+    if origin is tuple and args[-1] is not ...:
+        return lambda data: tuple(read(item) for read, item in zip(parts, data, strict=False))
+    return origin if parts[0] is _same else lambda data: origin(map(parts[0], data))
+
+
+def _is_named_tuple(kind: Any) -> bool:
+    return not typing.get_origin(kind) and isinstance(kind, type) and issubclass(kind, tuple)
+
+
+def _same(data: Any) -> Any:
     return data
-
-
-def _is_record(kind: Any) -> bool:
-    return dataclasses.is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, tuple))
 
 
 @functools.cache

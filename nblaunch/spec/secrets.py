@@ -1,5 +1,6 @@
 """Finds tokens, keys and passwords in flags, variables and text, and masks them."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -53,11 +54,15 @@ _WORD = re.compile(r"""[^\s'"=,;()\[\]{}<>]+""")
 
 def is_secret(name: str, value: object) -> bool:
     """Whether a flag, key or variable of this name holds a secret."""
+    is_url = _words_of(name) == "notify" and "://" in str(value)
+    return (_is_secret_name(name) or is_url) and str(value).lower() not in _NO_VALUE
+
+
+@functools.lru_cache(maxsize=4096)  # each process of a launch asks about every variable
+def _is_secret_name(name: str) -> bool:
     words = _words_of(name)
     named = _SECRET_NAME.search(words) and not _TOKENIZER_NAME.search(words)
-    variable = name.isupper() and _SECRET_VARIABLE.search(name)
-    is_url = words == "notify" and "://" in str(value)
-    return bool(named or variable or is_url) and str(value).lower() not in _NO_VALUE
+    return bool(named or (name.isupper() and _SECRET_VARIABLE.search(name)))
 
 
 def is_secret_string(name: str, text: str) -> bool:
@@ -96,6 +101,7 @@ def variable_of(secret: str) -> str:
     return f"NBLAUNCH_{fingerprint(secret).partition(':')[2].upper()}_SECRET"
 
 
+@functools.lru_cache(maxsize=4096)
 def _words_of(name: str) -> str:
     return re.sub(r"[-.]+|(?<=[a-z])(?=[A-Z])", "_", name.lstrip("-+")).lower()
 

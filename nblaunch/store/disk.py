@@ -22,6 +22,7 @@ LARGE_HOME = 10 * 10**9
 # A disk is low with less than the first free, or with less than both of the others.
 _ALWAYS_LOW, _LOW_BYTES, _LOW_SHARE = 10**9, 10 * 10**9, 0.05
 _TIME_PER_CALL, _MAX_AGE = 0.02, 5.0  # seconds
+_FILES_PER_CALL, _SHARE_AT_FIRST = 100, 0.02  # at least; of the time since a measurement began
 _CPU_SHARE = 0.005  # for measuring a folder again and again
 
 
@@ -88,14 +89,16 @@ class _Meter:
     def _start(self) -> None:
         self._version = self._runs_version()
         self._rest = _sizes([self._folder / "runs", self._folder])  # the first may be a link
-        self._found, self._seconds = 0, 0.0
+        self._found, self._seconds, self._started = 0, 0.0, time.monotonic()
         self._expiry: float | None = None  # while it measures
 
     def _go_on(self, began: float) -> None:
-        for size in self._rest:
+        """At first it takes little time, since a job that has just been added needs the cores."""
+        seconds = min(_TIME_PER_CALL, _SHARE_AT_FIRST * (began - self._started))
+        for number, size in enumerate(self._rest):
             self._found += size
-            if time.monotonic() > began + _TIME_PER_CALL:
-                self._seconds += _TIME_PER_CALL
+            if number >= _FILES_PER_CALL and time.monotonic() > began + seconds:
+                self._seconds += seconds
                 return
         self._measured = self._found
         self._expiry = began + max(_MAX_AGE, self._seconds / _CPU_SHARE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import resource
@@ -67,12 +68,19 @@ def fixed_context(pid: int) -> dict[str, object]:
     return {
         "user or group": re.findall(rb"^(?:Uid|Gid|Groups):.*", status, re.MULTILINE),
         "set of CPUs": sorted(os.sched_getaffinity(pid)),
-        "NUMA policy": bytes_of(f"{folder}/numa_maps", 64).split()[1:2],
+        "NUMA policy": _numa_policy(folder),
         "priority": (os.getpriority(os.PRIO_PROCESS, pid), os.sched_getscheduler(pid)),
         "stack size": re.findall(rb"stack size +(\w+)", bytes_of(f"{folder}/limits")),
         "namespace": [os.readlink(f"{folder}/ns/{name}") for name in ("mnt", "net", "pid")],
         "cgroup": bytes_of(f"{folder}/cgroup"),
     }
+
+
+def _numa_policy(folder: str) -> list[bytes]:
+    """It reads no more than the first line, since Linux walks a mapping's pages for each."""
+    with contextlib.suppress(OSError), open(f"{folder}/numa_maps", "rb", buffering=0) as file:
+        return file.read(40).split()[1:2]
+    return []
 
 
 def memory_limit() -> int:

@@ -25,7 +25,7 @@ _OTHER_WAYS = {"--no-python", "--no_python", "--run-path", "--run_path"}
 
 @dataclass(frozen=True, kw_only=True)
 class Offer:
-    """With no payload, the forkserver only prepares for a job of a caller with `environ`."""
+    """A job, or libraries for a caller with `environ`. With neither, it announces a job."""
 
     payload: JobPayload | None = None
     # What to fork: a supervisor and its launcher, or only one of them.
