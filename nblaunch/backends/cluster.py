@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import cast
 
 from nblaunch.backends import environment
-from nblaunch.backends.base import TICK, Backend, Driver, ExitStatus
+from nblaunch.backends.base import Backend
+from nblaunch.backends.driver import TICK, Driver, ExitStatus
 from nblaunch.backends.local.backend import LocalBackend
 from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload
-from nblaunch.backends.shell.backend import backend_for_target
+from nblaunch.backends.shell.backend import ShellBackend
 from nblaunch.errors import LaunchError
 from nblaunch.planning.cluster import NodeAssignment, for_node, forecast
 from nblaunch.planning.machine import machine_for
@@ -90,7 +91,7 @@ def node_payload(
     if spec.options.resume and not spec.options.output_dir:
         spec = spec.updated(output_dir=payload.plan.output_dir)
     environ = {**environ, **environment.source_variables(replace(payload, node=node))}
-    plan = backend_for_target(spec, LocalBackend()).plan(spec, run, environ)
+    plan = _on_this_node(spec).plan(spec, run, environ)
     mask = Masker(known_secrets(spec, environ))
     if plan.errors and not spec.options.no_check:
         raise LaunchError(mask("\n".join(problem.message for problem in plan.errors)))
@@ -117,7 +118,7 @@ def run_node(payload: JobPayload, must_stop: Callable[[], bool]) -> ExitStatus:
 
 def drive_node(payload: JobPayload, on_poll: Callable[[NodeDriver], None]) -> ExitStatus:
     """As `run_node`, for a caller that handles signals and stops the driver itself."""
-    driver = cast(NodeDriver, backend_for_target(payload.spec, LocalBackend()).drive(payload))
+    driver = cast(NodeDriver, _on_this_node(payload.spec).drive(payload))
     written = None
     wake_up = WakeUpTimer()
     while True:
@@ -131,3 +132,7 @@ def drive_node(payload: JobPayload, on_poll: Callable[[NodeDriver], None]) -> Ex
         time.sleep(TICK)
         wake_up.renew()
         on_poll(driver)
+
+
+def _on_this_node(spec: Spec) -> Backend:
+    return ShellBackend(None) if spec.target.form in ("shell", "program") else LocalBackend()

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from nblaunch.backends.payload import JobPayload
 from nblaunch.compat import overlay
-from nblaunch.planning.planner import working_folder
 from nblaunch.spec import variables
 from nblaunch.spec.plan import Plan
+from nblaunch.spec.spec import working_folder
 
 HOOK = str(Path(__file__).parent.parent / "rank" / "hook")
 # Pure Python, which the hook finds for a Python that lacks them.

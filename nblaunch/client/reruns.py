@@ -9,10 +9,9 @@ from nblaunch.backends.recording import Origin
 from nblaunch.backends.submitting import code_of
 from nblaunch.client.submission import Submission, options_of
 from nblaunch.errors import LaunchError, OptionError
-from nblaunch.planning.planner import working_folder
 from nblaunch.shipping.recorded_files import known_values, masked_file
 from nblaunch.spec.secrets import MASK, fingerprint, variable_of
-from nblaunch.spec.spec import Spec
+from nblaunch.spec.spec import Spec, working_folder
 from nblaunch.store.job import StoredJob
 from nblaunch.store.provenance import CodeRecord, read_code_record
 from nblaunch.system.files import bytes_of

@@ -14,10 +14,10 @@ from nblaunch.client.submission import Submission
 from nblaunch.diagnosis.observed import TrainingReports
 from nblaunch.diagnosis.unapplied import unapplied
 from nblaunch.errors import Failure, LaunchError, OptionError
-from nblaunch.planning.planner import working_folder
 from nblaunch.rank.trial import STEPS
 from nblaunch.spec import variables
 from nblaunch.spec.options import Options
+from nblaunch.spec.spec import working_folder
 from nblaunch.store.events import TrialEnded
 from nblaunch.store.job import StoredJob
 

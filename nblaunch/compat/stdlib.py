@@ -34,14 +34,17 @@ def run_exit_functions() -> None:
     private(atexit, "_run_exitfuncs", "Ending a rank that has saved")()
 
 
-class _ImportHook:
-    """Calls back when one module has been executed, whichever finder finds it."""
+class _ImportHooks:
+    """Calls back when a module has been executed, whichever finder finds it.
 
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name, self._callback = name, callback
+    One finder serves all modules, since Python asks each finder at every import.
+    """
+
+    def __init__(self) -> None:
+        self.callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
+        if name not in self.callbacks:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
@@ -52,18 +55,24 @@ class _ImportHook:
             def execute_and_call_back(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # a loader may serve several modules
-                    self._callback(module)
+                    for callback in self.callbacks[name]:
+                        callback(module)
 
             vars(spec.loader)["exec_module"] = execute_and_call_back
         return spec
+
+
+_hooks = _ImportHooks()
 
 
 def after_import(module_name: str, callback: Callable[[ModuleType], None]) -> None:
     """Pass a module to `callback` when the program imports it, or at once if it already has."""
     if module_name in sys.modules:
         callback(sys.modules[module_name])
-    else:
-        sys.meta_path.insert(0, _ImportHook(module_name, callback))
+        return
+    _hooks.callbacks.setdefault(module_name, []).append(callback)
+    if _hooks not in sys.meta_path:
+        sys.meta_path.insert(0, _hooks)
 
 
 def callers(most: int | None = None) -> Iterator[FrameType]:

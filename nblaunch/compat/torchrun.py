@@ -8,10 +8,11 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from nblaunch.compat.private import private
-from nblaunch.compat.stdlib import after_import
+from nblaunch.compat.stdlib import after_import, callers
 from nblaunch.spec.variables import SHUTDOWN_TIMEOUT
 
 _FEATURE = "a warm start"
@@ -66,6 +67,19 @@ def rehearse() -> None:
     parse_rendezvous_endpoint("127.0.0.1:1", 0)
     socket.getfqdn("localhost")
     private("torch.distributed.elastic.events", "_get_or_create_logger", _FEATURE)()
+
+
+def shorten_rendezvous(one_node: bool) -> None:
+    """Takes two waits out of the c10d rendezvous, where this version has them.
+
+    It names each of its events by `inspect.stack()`, which searches all loaded modules. And it
+    begins with a random pause, so that many nodes do not all reach the store at once.
+    """
+    module = vars(import_module("torch.distributed.elastic.rendezvous.dynamic_rendezvous"))
+    if "get_method_name" in module:
+        module["get_method_name"] = lambda depth=2: [*callers(depth + 1)][-1].f_code.co_name
+    if one_node and (delay := module.get("_delay")):
+        module["_delay"] = lambda seconds: None if isinstance(seconds, tuple) else delay(seconds)
 
 
 def bad_fork_check() -> Callable[[], bool]:

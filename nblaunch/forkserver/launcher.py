@@ -36,12 +36,13 @@ class Launch:
 
     start: Start
     nproc: int
+    one_node: bool
     may_need_more: bool  # of ranks, as after a restart
     payload: str  # as JSON, since only a restart reads it
     import_log: str
 
 
-class WarmLauncher:
+class WarmLauncher(launcher.LauncherStarter):
     """In the process that will be the launcher's parent. With `nproc`, it forks them all now."""
 
     def __init__(self, nproc: int) -> None:
@@ -53,6 +54,7 @@ class WarmLauncher:
         launch = Launch(
             start=start,
             nproc=plan.nproc or 0,
+            one_node=plan.nnodes == 1,
             may_need_more=bool(plan.restarts) or not plan.nproc or plan.nnodes != 1,
             payload=to_json(payload),
             import_log=self.import_log,
@@ -63,18 +65,20 @@ class WarmLauncher:
         return spare.pid
 
     def start_job(self, payload: JobPayload, env: Mapping[str, str], log: Path) -> tuple[int, str]:
-        """For a supervisor. Returns the pid, and why the start was cold if it was."""
         plan = payload.plan
         reason = differences.why_outdated_since_check()
         if reason or not os.access(plan.cwd, os.X_OK):
-            self.discard()
-            return launcher.start_cold(payload, env, log)[0], reason or f"{plan.cwd} is gone"
+            self._discard()
+            return super().start_job(payload, env, log)[0], reason or f"{plan.cwd} is gone"
         start = Start(launcher.prepare(plan), dict(env), Inheritance.current(plan.cwd))
         with open(os.devnull, "rb") as nothing, open(open_for_append(log), "ab") as output:
             return self.start(payload, start, [nothing.fileno(), *[output.fileno()] * 2]), ""
 
-    def discard(self) -> None:
-        """A job that waits for its devices keeps no more than its supervisor."""
+    def on_queued(self) -> None:
+        """Any number of jobs may wait, so each keeps no more than its supervisor."""
+        self._discard()
+
+    def _discard(self) -> None:
         if self._spare:
             self._spare.discard()
             os.waitpid(self._spare.pid, 0)
@@ -138,6 +142,7 @@ def _run_launcher(nproc: int, parent: Channel) -> None:
     stdlib.replace_popen(_Ranks(spares, launch).start)
     env = {**launch.start.env, variables.COLD_BECAUSE: _OTHER_WAY}
     interpreter.adopt(replace(launch.start, env=env), streams)
+    torchrun.shorten_rendezvous(launch.one_node)
     os._exit(_run_module(launch.start.command))
 
 

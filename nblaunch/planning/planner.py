@@ -28,7 +28,7 @@ from nblaunch.spec.plan import Change, Plan
 from nblaunch.spec.problems import Problem, warning
 from nblaunch.spec.rank_config import RankConfig
 from nblaunch.spec.schedules import TRAINER_TIMESCALE
-from nblaunch.spec.spec import Spec
+from nblaunch.spec.spec import Spec, working_folder
 from nblaunch.store.folder import RunFolder
 
 SCRIPT_RUNNER = str(Path(__file__).parent.parent / "rank" / "script.py")
@@ -42,11 +42,6 @@ def make_plan(spec: Spec, machine: Machine, run: RunFolder, environ: Mapping[str
     """Returns the plan. `run` need not exist yet. `environ` is the caller's, without `--env`."""
     with Overlay(environ).for_this_thread():
         return _Planner(spec, machine, run, {**environ, **spec.options.env}).plan()
-
-
-def working_folder(spec: Spec) -> str:
-    cwd = spec.options.cwd
-    return os.path.join(spec.folder, os.path.expanduser(cwd)) if cwd else spec.folder
 
 
 class _Planner:

@@ -9,9 +9,8 @@ from pathlib import Path
 from nblaunch.launchers.invocations import PYTHON_NAME, interpreter_of
 from nblaunch.launchers.programs import find_program
 from nblaunch.planning.installation import Installation, find_module
-from nblaunch.planning.planner import working_folder
 from nblaunch.shipping.imports import imported_names
-from nblaunch.spec.spec import Spec
+from nblaunch.spec.spec import Spec, working_folder
 from nblaunch.system.files import bytes_of
 
 _MAX_BYTES = 1 << 20

@@ -12,13 +12,13 @@ from nblaunch.compat.overlay import Overlay, canonical
 from nblaunch.errors import LaunchError
 from nblaunch.launchers.programs import find_program, program_names
 from nblaunch.planning import machine
-from nblaunch.planning.planner import make_plan, working_folder
+from nblaunch.planning.planner import make_plan
 from nblaunch.shipping.references import language_of
 from nblaunch.spec.options import JOB, OPTIONS, Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import Problem, error, warning
 from nblaunch.spec.secrets import secrets_in, secrets_in_words
-from nblaunch.spec.spec import Spec, Target
+from nblaunch.spec.spec import Spec, Target, working_folder
 from nblaunch.spec.variables import VISIBILITY
 from nblaunch.store.folder import RunFolder
 

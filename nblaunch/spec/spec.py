@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -64,3 +65,8 @@ class Spec:
 
     def updated(self, **changes: Any) -> Spec:
         return replace(self, options=self.options.updated(changes))
+
+
+def working_folder(spec: Spec) -> str:
+    cwd = spec.options.cwd
+    return os.path.join(spec.folder, os.path.expanduser(cwd)) if cwd else spec.folder

@@ -6,9 +6,11 @@ import time
 import traceback
 from dataclasses import replace
 
-from nblaunch.backends.base import TICK, Backend, ExitStatus
+from nblaunch.backends.driver import TICK, ExitStatus
+from nblaunch.backends.local.launcher import LauncherStarter
 from nblaunch.backends.notifying import notify_end
 from nblaunch.backends.payload import JobPayload
+from nblaunch.backends.registry import driver_for
 from nblaunch.errors import Failure, LaunchError
 from nblaunch.spec.masking import known_secrets
 from nblaunch.spec.secrets import Masker
@@ -29,7 +31,7 @@ _EXIT_CODES = {"time-limit": EXIT_TIME_LIMIT, "hang": 1}  # whatever the launche
 class Supervisor:
     """Its process holds the run folder's lock, and keeps it until it ends."""
 
-    def __init__(self, payload: JobPayload, backend: Backend) -> None:
+    def __init__(self, payload: JobPayload, launcher: LauncherStarter | None = None) -> None:
         os.umask(payload.umask)
         self._payload, self._run = payload, payload.run
         self._wake_up = WakeUpTimer()  # Stop and the time limit need this process to run
@@ -38,7 +40,7 @@ class Supervisor:
         self._machine, self._clock = StateMachine(payload.run, self._mask), JobClock()
         CHANGES.watch(self._run.active_folders(), remote_writers=payload.spec.options.slurm)
         self._for_stop = Poller(STOP_EVERY)
-        self._driver = backend.drive(payload)
+        self._driver = driver_for(payload, launcher)
         self._next_heartbeat = 0.0
         self._stopped_because = ""
         self._failure: Failure | None = None

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from nblaunch.backends.base import TICK
+from nblaunch.backends.driver import TICK
 from nblaunch.backends.payload import JobPayload
 from nblaunch.diagnosis.evidence import find_cause
 from nblaunch.errors import Failure

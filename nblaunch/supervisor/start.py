@@ -59,7 +59,7 @@ def supervise_cold(text: bytes, lock: int) -> None:
         if answer.taken_by:
             return
         payload = replace(payload, cold_because=answer.cold_because or NOT_READY)
-    Supervisor(payload, backend_for(payload.spec)).run()
+    Supervisor(payload).run()
 
 
 def adopt(job: StoredJob) -> bool:

@@ -19,13 +19,12 @@ from nblaunch.backends.submitting import (
 )
 from nblaunch.compat import overlay
 from nblaunch.errors import Failure, LaunchError
-from nblaunch.planning.planner import working_folder
 from nblaunch.spec.masking import known_secrets, masked_value
 from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import error
 from nblaunch.spec.secrets import Masker
-from nblaunch.spec.spec import Spec
+from nblaunch.spec.spec import Spec, working_folder
 from nblaunch.store.folder import RunFolder
 from nblaunch.store.job import StoredJob
 from nblaunch.store.liveness import is_waiting

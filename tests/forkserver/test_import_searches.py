@@ -11,8 +11,8 @@ from importlib.util import find_spec
 import pytest
 
 import nblaunch
+from nblaunch.forkserver.client import start_forkserver
 from nblaunch.forkserver.import_searches import ImportSearches
-from nblaunch.supervisor.start import start_forkserver
 from tests.cells import run_cell
 from tests.shipping.generated_cells import generate
 from tests.support import write

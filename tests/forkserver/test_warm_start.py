@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import nblaunch
-from nblaunch.forkserver import client
-from nblaunch.supervisor.start import start_forkserver
+from nblaunch.backends.warm import pool
+from nblaunch.forkserver.client import start_forkserver
 from tests import programs
 from tests.support import living, printed, until, write
 
@@ -67,7 +67,7 @@ def other_environment(folder, *also):
 
 def forkserver():
     """The one process that listens on this test's socket."""
-    path = str(client.socket_path(os.environ))
+    path = str(pool.sockets(pool.folder(os.environ), sys.executable)[0])
     (found,) = [
         process
         for process in psutil.process_iter(["cmdline"])
@@ -214,7 +214,7 @@ def test_the_forkserver_is_private_ends_when_idle_and_no_job_needs_it(monkeypatc
     monkeypatch.setenv("NBLAUNCH_WARM_IDLE", "3")
     job = warm(write("waits.py", programs.WAITS), nproc=2)
     first = forkserver()
-    assert stat.S_IMODE(client.socket_path(os.environ).parent.stat().st_mode) == 0o700
+    assert stat.S_IMODE(pool.folder(os.environ).stat().st_mode) == 0o700
     assert first.num_threads() == 1
     until(lambda: not living([first]))
     printed(job, "ready", 2)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from nblaunch.backends.base import Backend, Driver
+from nblaunch.backends.base import Backend
+from nblaunch.backends.driver import Driver
 from nblaunch.backends.group.driver import CellDriver
 from nblaunch.backends.local.backend import LocalBackend
 from nblaunch.backends.payload import JobPayload

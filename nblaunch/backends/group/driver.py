@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from nblaunch.backends.base import Driver, ExitStatus
+from nblaunch.backends.driver import Driver, ExitStatus
 from nblaunch.backends.local import launcher
 from nblaunch.backends.payload import JobPayload
 from nblaunch.diagnosis.evidence import find_cause

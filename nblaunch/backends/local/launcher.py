@@ -23,9 +23,16 @@ def prepare(plan: Plan) -> list[str]:
     return loopback.wrap(plan.command) if plan.loopback else plan.command
 
 
-def start_cold(payload: JobPayload, env: Mapping[str, str], log: Path) -> tuple[int, str]:
-    pid = spawn(prepare(payload.plan), env, payload.plan.cwd, open_for_append(log))
-    return pid, payload.cold_because
+class LauncherStarter:
+    """Starts a new interpreter. A warm supervisor has a subclass, which forks."""
+
+    def start_job(self, payload: JobPayload, env: Mapping[str, str], log: Path) -> tuple[int, str]:
+        """Returns the pid, and why the start was cold if it was."""
+        pid = spawn(prepare(payload.plan), env, payload.plan.cwd, open_for_append(log))
+        return pid, payload.cold_because
+
+    def on_queued(self) -> None:
+        """The job has to wait for its devices."""
 
 
 def spawn(command: Sequence[str], env: Mapping[str, str], cwd: str, output: int) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nblaunch.backends.base import Driver, ExitStatus
+from nblaunch.backends.driver import Driver, ExitStatus
 from nblaunch.backends.local.ranks import LocalRanks, oom_kills
 from nblaunch.backends.payload import JobPayload
 from nblaunch.diagnosis.exits import launcher_killed

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from nblaunch.backends.base import Backend, Driver
-from nblaunch.backends.local.backend import LocalBackend
+from nblaunch.backends.base import Backend
+from nblaunch.backends.driver import Driver
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.recording import recording
 from nblaunch.backends.shell import protocol
@@ -16,7 +16,6 @@ from nblaunch.backends.shell.runtime import RuntimeDir
 from nblaunch.backends.submitting import JobDefinition, creating, start_job, write_manifest
 from nblaunch.planning.cluster import NodeAssignment, shape_of
 from nblaunch.planning.machine import detect_machine
-from nblaunch.planning.planner import working_folder
 from nblaunch.planning.probing import why_not_to_probe
 from nblaunch.planning.shell import LauncherCall, call_plan, script_plan, training_without_launcher
 from nblaunch.spec import variables
@@ -26,7 +25,7 @@ from nblaunch.spec.options import Options
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.problems import Problem, error, warning
 from nblaunch.spec.secrets import Masker
-from nblaunch.spec.spec import Spec
+from nblaunch.spec.spec import Spec, working_folder
 from nblaunch.store.folder import RunFolder, new_run
 from nblaunch.store.job import StoredJob
 from nblaunch.system.channel import Call, Channel
@@ -40,13 +39,6 @@ T = TypeVar("T")
 _PANEL_TIMEOUT = 60.0
 _RAN = "The lines before the launcher call have really run."
 _LATE = warning("The job has not reached its launcher call. Launch applies your choices there.")
-
-
-def backend_for_target(spec: Spec, place: Backend) -> Backend:
-    """The backend that runs this spec's target in a place: on this machine, or on a cluster."""
-    if spec.target.form not in ("shell", "program"):
-        return place
-    return ShellBackend(None if isinstance(place, LocalBackend) else place)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nblaunch.backends import environment
-from nblaunch.backends.base import TICK
+from nblaunch.backends.driver import TICK
 from nblaunch.backends.local import launcher
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.queue import DeviceLease

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nblaunch.backends.base import ExitStatus
+from nblaunch.backends.driver import ExitStatus
 from nblaunch.backends.local import launcher
 from nblaunch.backends.local.node import NodeDriver
 from nblaunch.backends.payload import JobPayload

@@ -9,8 +9,8 @@ import time
 from dataclasses import replace
 
 from nblaunch.backends import environment
-from nblaunch.backends.base import Driver, ExitStatus
 from nblaunch.backends.cluster import ClusterBackend, ThreadedDriver
+from nblaunch.backends.driver import Driver, ExitStatus
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.slurm import task
 from nblaunch.backends.slurm.allocations import (

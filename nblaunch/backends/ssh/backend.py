@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import TypeVar
 
-from nblaunch.backends.base import TICK, Driver, ExitStatus
 from nblaunch.backends.cluster import LATE_FAILURES, ClusterBackend, ThreadedDriver
+from nblaunch.backends.driver import TICK, Driver, ExitStatus
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.ssh import bundle, checks, protocol
 from nblaunch.backends.ssh.host import Host, HostError
