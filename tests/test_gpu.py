@@ -11,6 +11,7 @@ from nblaunch.planning.machine import detect_machine
 from nblaunch.selftest.doctor import JOB_CHECKS
 from nblaunch.selftest.job_checks import JobChecks
 from nblaunch.selftest.report import Skipped
+from tests.support import write
 
 pytestmark = pytest.mark.gpu
 
@@ -80,3 +81,21 @@ def test_a_checkpoint_under_the_programs_own_nccl_uses_each_ranks_gpu(found):
         return [i for i in range(torch.cuda.device_count()) if torch.cuda.max_memory_allocated(i)]
 
     assert nblaunch.launch(train).results() == [[rank] for rank in range(len(found))]
+
+
+def test_a_scripts_ranks_and_restarted_ones_are_forks_that_can_use_their_gpus(found):
+    program = """
+        import os, sys
+        is_fork = "torch" in sys.modules
+        import torch
+        torch.manual_seed(0)
+        total = torch.randn(64, 64, device=f"cuda:{os.environ['LOCAL_RANK']}").square().sum()
+        print(is_fork, total.item().hex())
+        sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+        """
+    write("t.py", program)
+    write("run.sh", f"torchrun --standalone --max-restarts 1 --nproc-per-node {len(found)} t.py")
+    warm, cold = (nblaunch.launch("run.sh", cold=cold).wait() for cold in (False, True))
+    assert (warm.state, warm.status().start) == ("succeeded", "warm"), warm.status().cold_because
+    bits = cold.logs(rank=0).split()[-1]
+    assert warm.logs(rank=0).splitlines()[-1] == f"True {bits}"

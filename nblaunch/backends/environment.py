@@ -13,7 +13,8 @@ from nblaunch.spec import variables
 from nblaunch.spec.plan import Plan
 from nblaunch.spec.spec import working_folder
 
-HOOK = str(Path(__file__).parent.parent / "rank" / "hook")
+OWN_PACKAGE = f"{Path(__file__).parent.parent}/"
+HOOK = f"{OWN_PACKAGE}rank/hook"
 # Pure Python, which the hook finds for a Python that lacks them.
 CARRIED = ("cloudpickle", "nest_asyncio2", "threadpoolctl")
 

@@ -83,7 +83,7 @@ def _serve(
         fixed = _import(libraries, job, forkserver)
         forks = Forks(supervise)
         while True:
-            if not forkserver.is_readable(QUIET):
+            while not forkserver.is_readable(QUIET):
                 reap_children()
                 forks.fork_spare()
             handover, code = forkserver.receive(tuple[Handover, str])
@@ -99,7 +99,8 @@ def _serve(
 def _import(libraries: Libraries, job: JobPayload, forkserver: Channel) -> set[str]:
     """Reports on each module. Returns the variables that no later job may have other values for."""
     env = environment.for_job(job)
-    os.chdir(job.plan.cwd)
+    with contextlib.suppress(OSError):  # it has been deleted since
+        os.chdir(job.plan.cwd)
     interpreter.adopt_environment({k: v for k, v in env.items() if k != "OMP_NUM_THREADS"})
     LOADED.environ = env
     with preload.recording() as readers, contextlib.closing(ImportTrial(readers)) as trial:

@@ -48,8 +48,7 @@ def why_never_warm(payload: JobPayload) -> str:
     """Empty if the job's options and command allow a warm start."""
     if payload.plan.provisional:  # each of its launcher calls asks for itself
         return pool.why_no_forkserver(payload.environ)
-    reason = offers.why_never_warm(payload.plan, payload.spec.options, sys.executable)
-    return reason or pool.why_no_forkserver(payload.environ)
+    return offers.why_never_warm(payload, sys.executable)
 
 
 def offer(

@@ -20,8 +20,8 @@ _ASSIGNMENT = re.compile(
     r"""environ\[\s*['"](\w+)['"]\s*\]\s*=[^=]|(?:environ\.(?:setdefault|pop)|putenv)\(\s*['"](\w+)"""
     r"|environ(?:\.update\(|\s*\|=)([^)]{0,2000})"
 )
-# Importing scikit-learn sets these in the kernel. They change no result.
-_HARMLESS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"}
+# Importing scikit-learn or Lightning sets these in the kernel. They change no result.
+_HARMLESS = {"KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "PYTORCH_NVML_BASED_CUDA_CHECK"}
 _RECENTLY = 1.0  # seconds
 
 
@@ -59,6 +59,9 @@ def why_unfit(payload: JobPayload, code: str) -> str:
     env = payload.job_environ
     if reason := LOADED.unusable_because or _odd_threads(env):
         return reason
+    for name, value in LOADED.variables_set.items():
+        if value.startswith(LOADED.folder):
+            return f"{name} is a relative path, which a library completes at its import"
     if LOADED.lacks_remote_module and "RemoteModule" in code:
         return "this torch's RemoteModule needs a temporary folder that it makes at import"
     for name in re.findall(r"\w+", " ".join(map("".join, _ASSIGNMENT.findall(code)))):

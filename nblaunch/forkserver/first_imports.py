@@ -6,6 +6,7 @@ patch may give another result if it is made earlier.
 
 import ast
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,8 +16,8 @@ from nblaunch.shipping.syntax import parse_statements
 from nblaunch.system.files import bytes_of
 
 _CHANGES_IMPORTS = re.compile(
-    r"seed|dotenv|chdir|setattr|set_default|sys\.(path\.insert|path\[|modules|argv)"
-    r"|^\s*\w+(\.\w+)+ = ",
+    r"seed|dotenv|chdir|setattr|set_default|sys\.(path\.insert|path\[|modules\[)"
+    r"|^\s*\w+(\.\w+)+ ?=[^=]",
     re.MULTILINE,
 )
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -43,23 +44,26 @@ def first_imports(
     for name in (name for program in programs for name in walk(*program, function)):
         if name == _END:
             break
-        names |= {name, name.partition(".")[0]}
+        names.update(itertools.accumulate(name.split("."), "{}.{}".format))
     return frozenset(names)
 
 
 @functools.lru_cache(maxsize=1024)
 def _imports_of(source: bytes, function: str) -> tuple[str, ...]:
-    statements = parse_statements(source.decode("utf-8-sig", errors="replace"))
-    return (_END,) if statements is None else tuple(_in_order(statements, function))
+    text = source.decode("utf-8-sig", errors="replace")
+    if (statements := parse_statements(text)) is None:
+        return (_END,)
+    return tuple(_in_order(statements, re.split(r"\r\n?|\n", text), function))
 
 
-def _in_order(statements: list[ast.stmt], function: str = "") -> Iterator[str]:
+def _in_order(statements: list[ast.stmt], lines: list[str], function: str = "") -> Iterator[str]:
     for statement in statements:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             yield from names_in([statement])
         elif isinstance(statement, ast.Try):
-            yield from _in_order(statement.body)
+            yield from _in_order(statement.body, lines)
         elif isinstance(statement, _DEFINITIONS):
-            yield from _in_order(statement.body) if statement.name == function else ()
-        elif _CHANGES_IMPORTS.search(text := ast.unparse(statement)) and "__main__" not in text:
-            yield _END
+            yield from _in_order(statement.body, lines) if statement.name == function else ()
+        else:
+            text = "\n".join(lines[statement.lineno - 1 : statement.end_lineno])
+            yield from [_END] if _CHANGES_IMPORTS.search(text) and "__main__" not in text else ()

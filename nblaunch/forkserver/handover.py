@@ -41,10 +41,6 @@ class Forks:
         self._spare: Spare | None = None
         self._nproc = _FIRST_RANKS
 
-    @property
-    def has_spare(self) -> bool:
-        return self._spare is not None
-
     def fork_spare(self) -> None:
         """With a launcher below it, and as many ranks as the last job had."""
         self._spare = self._spare or self._fork(self._nproc)

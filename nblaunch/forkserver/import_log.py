@@ -6,10 +6,10 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 
+from nblaunch.backends.environment import OWN_PACKAGE
 from nblaunch.compat.stdlib import callers, time_imports
-from nblaunch.shipping.search_path import is_installed
+from nblaunch.forkserver.preload import is_library_file
 from nblaunch.spec.codec import decode
 from nblaunch.system.files import Tail, append_line
 
@@ -23,8 +23,8 @@ class Import:
 
     module: str
     seconds: float
-    library: str  # the one that the user's code has imported or called, which led to it
-    by_statement: bool  # an import statement of the user's has led to it, and not a call
+    library: str  # the one whose code has made the import; empty if the user's code has
+    in_call: bool  # the user's code was in a call, and not at an import statement
 
 
 def record(path: Path) -> None:
@@ -44,28 +44,25 @@ def read(path: Path) -> list[Import]:
 
 
 def _describe(module: str, seconds: float) -> Import | None:
-    library, frame = module.partition(".")[0], None
     if not _is_library(module, getattr(sys.modules.get(module), "__file__", None) or ""):
         return None
+    library = ""
     for frame in callers():
-        name, file = frame.f_globals.get("__name__") or "", frame.f_code.co_filename
-        if _is_library(name, file):
-            if frame.f_code.co_name == "<module>":
+        name, code = frame.f_globals.get("__name__") or "", frame.f_code
+        if _is_library(name, code.co_filename):
+            if code.co_name == "<module>":
                 return None
             library = name.partition(".")[0]
-        elif not _is_plumbing(name):
-            break
-    return Import(module, seconds, library, _is_importing(frame))
+        elif not _is_plumbing(name, code.co_filename):
+            return Import(module, seconds, library, code.co_code[frame.f_lasti] not in _STATEMENTS)
+    return Import(module, seconds, library, in_call=False)  # for a value that was sent
 
 
 def _is_library(module: str, file: str) -> bool:
-    return not _is_plumbing(module) and is_installed(file)
+    return module != "__main__" and not _is_plumbing(module, file) and is_library_file(file)
 
 
-def _is_plumbing(module: str) -> bool:
+def _is_plumbing(module: str, file: str) -> bool:
     package = module.partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("nblaunch", "cloudpickle")
-
-
-def _is_importing(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code.co_code[frame.f_lasti] in _STATEMENTS
+    is_ours = package == "nblaunch" or file.startswith(OWN_PACKAGE)
+    return is_ours or package == "cloudpickle" or package in sys.stdlib_module_names

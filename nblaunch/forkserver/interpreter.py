@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from nblaunch.backends.warm.offers import Start
+from nblaunch.backends.warm.offers import NewProcess
 from nblaunch.compat.lightning import read_rank_again
 from nblaunch.compat.stdlib import reset_original_dir, run_module_as_main
 from nblaunch.forkserver.preload import LOADED
@@ -30,7 +30,7 @@ def adopt_environment(env: Mapping[str, str]) -> None:
     tempfile.tempdir = None
 
 
-def adopt(start: Start, streams: Sequence[int], script: str | None = None) -> None:
+def adopt(start: NewProcess, streams: Sequence[int], script: str | None = None) -> None:
     """Takes on what a new interpreter would have before it runs a script, or else a module."""
     for stream, descriptor in enumerate(streams):
         os.dup2(descriptor, stream)
@@ -52,7 +52,7 @@ def reseed() -> None:
     multiprocessing.current_process().authkey = os.urandom(32)
 
 
-def run_as_new(start: Start, streams: Sequence[int]) -> None:
+def run_as_new(start: NewProcess, streams: Sequence[int]) -> None:
     """Runs a rank's command, which is `python [-u]` and then a script, or `-m` and a module."""
     argv = start.command[2 if start.command[1] == "-u" else 1 :]
     module = argv[0] == "-m"

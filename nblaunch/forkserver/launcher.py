@@ -15,11 +15,12 @@ from pathlib import Path
 
 from nblaunch.backends.local import launcher
 from nblaunch.backends.payload import JobPayload
-from nblaunch.backends.warm.offers import Start, command_module
+from nblaunch.backends.warm.offers import NewProcess
 from nblaunch.compat import overlay, stdlib, torchrun
 from nblaunch.forkserver import differences, import_log, interpreter, rehearsal, user_code
 from nblaunch.forkserver.spares import Spare, SpareSource, wait_for_start
 from nblaunch.launchers import loopback
+from nblaunch.launchers.invocations import ACCELERATE, recognise
 from nblaunch.spec import variables
 from nblaunch.spec.codec import from_json, to_json
 from nblaunch.system.channel import Channel
@@ -34,7 +35,7 @@ _OTHER_WAY = "the launcher has started it in a way that nblaunch does not know"
 class Launch:
     """What a spare launcher is sent."""
 
-    start: Start
+    start: NewProcess
     nproc: int
     one_node: bool
     may_need_more: bool  # of ranks, as after a restart
@@ -49,7 +50,7 @@ class WarmLauncher(launcher.LauncherStarter):
         self._spare = Spare.fork(partial(_run_launcher, nproc)) if nproc else None
         self.import_log = ""
 
-    def start(self, payload: JobPayload, start: Start, streams: Sequence[int]) -> int:
+    def start(self, payload: JobPayload, start: NewProcess, streams: Sequence[int]) -> int:
         plan = payload.plan
         launch = Launch(
             start=start,
@@ -70,7 +71,7 @@ class WarmLauncher(launcher.LauncherStarter):
         if reason or not os.access(plan.cwd, os.X_OK):
             self._discard()
             return super().start_job(payload, env, log)[0], reason or f"{plan.cwd} is gone"
-        start = Start(launcher.prepare(plan), dict(env), Inheritance.current(plan.cwd))
+        start = NewProcess(launcher.prepare(plan), dict(env), Inheritance.current(plan.cwd))
         with open(os.devnull, "rb") as nothing, open(open_for_append(log), "ab") as output:
             return self.start(payload, start, [nothing.fileno(), *[output.fileno()] * 2]), ""
 
@@ -103,7 +104,7 @@ class _Ranks:
         env.pop(variables.COLD_BECAUSE, None)
         try:
             if not (reason := self._why_cold(command, env)):
-                return self._start(Start(command, env, Inheritance.current()), streams)
+                return self._start(NewProcess(command, env, Inheritance.current()), streams)
         except OSError as error:
             reason = f"no fork could be started: {error}"
         env[variables.COLD_BECAUSE] = reason
@@ -124,7 +125,7 @@ class _Ranks:
             payload, user_code.read(payload).text
         )
 
-    def _start(self, start: Start, streams: Sequence[int]) -> int:
+    def _start(self, start: NewProcess, streams: Sequence[int]) -> int:
         if self._source and not self._spares:
             self._spares = self._source.fork(int(start.env.get("LOCAL_WORLD_SIZE", 1)))
         log, self._import_log = self._import_log, ""  # one rank's imports are enough
@@ -148,11 +149,13 @@ def _run_launcher(nproc: int, parent: Channel) -> None:
 
 def _run_module(command: list[str]) -> int:
     """Runs the launcher's `main`, and returns the exit code. A real shutdown would take long."""
-    module = command_module(command)
-    arguments = command[command.index(module) + 1 :]
+    if call := recognise(command):  # `accelerate launch` skips the imports of its other commands
+        module, arguments = call.launcher.parser or call.launcher.module, list(call.rest)
+    else:
+        module, arguments = loopback.__name__, command[3:]
     if variables.SHUTDOWN_TIMEOUT in os.environ:
         torchrun.honor_shutdown_timeout()
-    if "accelerate" in (arguments[0] if module == loopback.__name__ else module):
+    if ACCELERATE.module in (module, arguments[0]):
         overlay.install()  # it reads the user's YAML
     main = import_module(module)
     sys.argv = [str(main.__file__), *arguments]
@@ -176,7 +179,7 @@ def _run_spare_rank(parent: Channel) -> None:
 
 def _run_rank(parent: Channel) -> None:
     interpreter.reseed()
-    (start, log), streams = wait_for_start(parent, tuple[Start, str])
+    (start, log), streams = wait_for_start(parent, tuple[NewProcess, str])
     if log:
         import_log.record(Path(log))
     interpreter.run_as_new(start, streams)

@@ -26,38 +26,26 @@ class LearnedLibraries:
         self._inherited = _NONE  # what its ranks have had from the child forkserver
         self._size = self._learned_size = 0  # of its log
 
-    def watch(self, handover: Handover, code: UserCode) -> Handover:
-        """Has a rank of this job log its imports, in place of the last job's."""
-        self._learn()
-        self._log.unlink(missing_ok=True)
-        self._jobs += 1
-        self._log = self._logs.with_suffix(f".{self._jobs}")
-        self._log.touch()
-        self._code, self._inherited, self._size, self._learned_size = code, _NONE, 0, 0
-        remarks = [
-            f"{module} is not preloaded, since its import {effect}."
-            for module, effect in self._refused.items()
-        ]
-        return replace(handover, import_log=str(self._log), remarks=tuple(remarks))
-
-    def hand_over(self, handover: Handover, caller: int) -> bool:
-        """For the job that is watched. Returns whether the child forkserver has taken it.
+    def hand_over(self, handover: Handover, code: UserCode, caller: int) -> Handover | None:
+        """Gives the job to the child forkserver, or else returns what to give to a fork.
 
         Waiting for the child's imports is no slower than importing in every rank.
         """
-        code = self._code
-        assert code
+        self._watch(code)
+        handover, remarks = replace(handover, import_log=str(self._log)), []
         for _ in range(2):
             if not (self._child and self._suits(code) and self._child_is_sound(wait=True)):
                 break
-            answer = self._child.offer(handover, code.text, caller)
+            answer = self._child.offer(self._with_remarks(handover), code.text, caller)
             if answer.taken_by:
                 self._inherited = self._child.libraries
-                return True
+                return None
+            names = ", ".join(self._child.libraries.modules)
+            remarks = [f"Not preloaded for this job: {names}. The cause: {answer.cold_because}."]
             if not answer.needs_another:
                 break
             self._start_child(self._child.libraries)
-        return False
+        return self._with_remarks(handover, *remarks)
 
     def update(self) -> None:
         """Between launches. It waits until the rank has stopped importing."""
@@ -70,19 +58,32 @@ class LearnedLibraries:
         self._log.unlink(missing_ok=True)
         self._start_child(_NONE)
 
+    def _watch(self, code: UserCode) -> None:
+        """A rank of this job will log its imports, in place of the last job's."""
+        self._learn()
+        self._log.unlink(missing_ok=True)
+        self._jobs += 1
+        self._log = self._logs.with_suffix(f".{self._jobs}")
+        self._log.touch()
+        self._code, self._inherited, self._size, self._learned_size = code, _NONE, 0, 0
+
+    def _with_remarks(self, handover: Handover, *more: str) -> Handover:
+        refused = self._refused.items()
+        remarks = (f"{name} is not preloaded, since its import {does}." for name, does in refused)
+        return replace(handover, remarks=(*remarks, *more))
+
     def _suits(self, code: UserCode) -> bool:
-        assert self._child
-        needs = self._child.libraries.needs
-        return needs <= code.libraries & LOADED.packages or needs <= _available(code)
+        return self._child is not None and self._child.libraries.needs <= _always_imported(code)
 
     def _learn(self) -> None:
         if not (code := self._code) or self._learned_size == (size := size_of(self._log)):
             return
-        self._learned_size = size
-        imports = [each for each in import_log.read(self._log) if self._is_allowed(each.module)]
-        if sum(each.seconds for each in imports) < _WORTH_IT:
-            return
-        imports = [each for each in imports if each.library in _available(code)]
+        self._learned_size, always = size, _always_imported(code)
+        imports = [
+            each
+            for each in import_log.read(self._log)
+            if (each.library or each.module) in always and self._is_allowed(each.module)
+        ]
         known = self._child.libraries.modules if self._child and self._suits(code) else {}
         if sum(each.seconds for each in imports if each.module not in known) >= _WORTH_IT:
             self._start_child(_extended(self._inherited, imports, code))
@@ -108,14 +109,17 @@ class LearnedLibraries:
             self._child = ChildForkserver(libraries, self._code.payload, self._supervise)
 
 
-def _available(code: UserCode) -> frozenset[str]:
-    """What the forkserver has loaded is in every job anyway, so any mention of that counts."""
+def _always_imported(code: UserCode) -> frozenset[str]:
+    """A package that the forkserver has loaded is in every job anyway, so any mention counts."""
     return code.first_imports | (code.libraries & LOADED.packages)
 
 
 def _extended(libraries: Libraries, imports: list[Import], code: UserCode) -> Libraries:
-    first, packages = code.first_imports, {each.library for each in imports}
-    modules = {each.module: each.by_statement and each.library in first for each in imports}
-    # A part of a library may change things that the library's other parts do not.
-    parts = {name for name in first if name.partition(".")[0] in packages - LOADED.packages}
-    return Libraries(libraries.modules | modules, libraries.needs | packages | parts)
+    modules, needs = dict(libraries.modules), set(libraries.needs)
+    for each in imports:
+        cause = each.library or each.module
+        modules.setdefault(each.module, cause in code.first_imports and not each.in_call)
+        needs.add(cause)
+        if each.library and each.library not in LOADED.packages:  # as for `from trl import X`
+            needs.update(name for name in code.first_imports if name.startswith(f"{cause}."))
+    return Libraries(modules, frozenset(needs))

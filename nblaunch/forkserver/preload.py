@@ -12,11 +12,13 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from unittest import mock
 
 from nblaunch.compat import stdlib, torchrun
 from nblaunch.compat.private import Unsupported
 from nblaunch.forkserver.import_searches import ImportSearches
 from nblaunch.forkserver.thread_pools import ThreadPools
+from nblaunch.shipping.search_path import is_installed
 from nblaunch.system.files import stat_of
 from nblaunch.system.waiting import wait_until
 
@@ -38,7 +40,7 @@ LIBRARIES = {
     ),
     "accelerate": (
         "accelerate",
-        "accelerate.commands.accelerate_cli",
+        "accelerate.commands.launch",
         "nblaunch.integrations.accelerate",
     ),
     "transformers": (
@@ -67,6 +69,7 @@ class PreloadState:
     installed: set[str] = field(default_factory=installed_names)
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     path: list[str] = field(default_factory=list)  # sys.path, without its first folder
+    folder: str = field(default_factory=os.getcwd)
     libraries: set[str] = field(default_factory=set)
     variables_read: set[str] = field(default_factory=set)
     variables_set: dict[str, str] = field(default_factory=dict)
@@ -116,12 +119,20 @@ def recording() -> Iterator[dict[str, set[str]]]:
     """Around imports. It gives each variable that they read, with the modules that read it."""
     os.environ.update(_IMPORT_ENV)
     descriptors, environ = open_descriptors(), dict(os.environ)
+    putenv = mock.Mock(wraps=os.putenv)
     try:
-        with stdlib.recording_variables() as readers, LOADED.searches.recording():
+        with (
+            mock.patch.object(os, "putenv", putenv),
+            stdlib.recording_variables() as readers,
+            LOADED.searches.recording(),
+        ):
             yield readers
     finally:
         LOADED.descriptors |= open_descriptors() - descriptors
-        LOADED.variables_set.update(os.environ.items() - environ.items())
+        written = {os.fsdecode(call.args[0]) for call in putenv.call_args_list}
+        for name, value in os.environ.items():
+            if value != environ.get(name) or name in written & _IMPORT_ENV.keys():
+                LOADED.variables_set[name] = value
         LOADED.path = sys.path[1:]
         LOADED.packages = {name.partition(".")[0] for name in sys.modules}
         LOADED.packages -= {"__main__", "nblaunch"}
@@ -136,6 +147,12 @@ def recording() -> Iterator[dict[str, set[str]]]:
 def module_files() -> set[str]:
     modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
     return set(filter(None, (vars(module).get("__file__") for module in modules)))
+
+
+def is_library_file(file: str) -> bool:
+    """An editable install is the user's own code. A `.pth` file may add another site-packages."""
+    folders = (f"{folder}/" for folder in LOADED.path if folder.endswith("-packages"))
+    return is_installed(file) or file.startswith(tuple(folders))
 
 
 def open_descriptors() -> set[int]:

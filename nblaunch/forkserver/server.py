@@ -12,6 +12,7 @@ from typing import NoReturn
 from nblaunch.backends import environment
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.warm.offers import Answer, Offer
+from nblaunch.errors import LaunchError
 from nblaunch.forkserver import differences, preload, rehearsal, spares, user_code
 from nblaunch.forkserver.handover import QUIET, Forks, Handover, Supervise, reap_children
 from nblaunch.forkserver.launcher import Launch
@@ -38,17 +39,22 @@ def _serve(descriptor: int, path: Path, supervise: Supervise | None) -> NoReturn
     server.load(["torch"])
     last_use, pause = time.monotonic(), 0.01
     while time.monotonic() - last_use < seconds(os.environ, WARM_IDLE):
+        reap_children()
         listener.settimeout(pause)
         try:
             channel = Channel(listener.accept()[0], timeout=_OFFER_TIMEOUT)
         except TimeoutError:
             if not server.has_socket():
                 break
-            server.prepare()
+            with contextlib.suppress(OSError):  # a launch then forks for itself
+                server.prepare()
             pause = _CHECK_EVERY
             continue
-        with channel, contextlib.suppress(OSError, ValueError, TypeError):  # the job starts cold
-            server.answer(channel.receive(Offer), channel)
+        with channel, contextlib.suppress(ConnectionError):
+            try:
+                server.answer(channel.receive(Offer), channel)
+            except (OSError, ValueError, TypeError, LaunchError) as error:
+                channel.send(Answer(cold_because=f"the forkserver has failed: {error}"))
         last_use, pause = time.monotonic(), QUIET
     server.retire()
     os._exit(0)
@@ -73,7 +79,6 @@ class _Server:
 
     def prepare(self) -> None:
         """Between launches."""
-        reap_children()
         if not preload.LOADED.unusable_because:
             self._forks.fork_spare()
             self._learned.update()
@@ -105,8 +110,7 @@ class _Server:
             return Answer(cold_because=reason)
         if caller.is_readable():  # it has given up while the libraries were imported
             return None
-        handover = self._learned.watch(self._handover(offer), code)
-        if not self._learned.hand_over(handover, caller.fileno()):
+        if handover := self._learned.hand_over(self._handover(offer), code, caller.fileno()):
             self._forks.hand_over(handover, caller.fileno())
         return None
 

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from nblaunch.backends.environment import HOOK
+from nblaunch.backends.environment import OWN_PACKAGE
 from nblaunch.compat.lightning import RANK_READERS
 from nblaunch.forkserver import preload
-from nblaunch.shipping.search_path import is_installed
 from nblaunch.system.inheritance import current_umask, resource_limits
 
 # A launcher sets these, for each rank or for all.
@@ -22,7 +21,6 @@ _SET_BY_LAUNCHERS = re.compile(
     r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|OMP_NUM_THREADS"
     r"|(TORCHELASTIC|FSDP)_\w+|ACCELERATE_(USE|MIXED|DYNAMO|DEEPSPEED|GRADIENT)\w*"
 )
-_OWN_PACKAGE = os.path.dirname(os.path.dirname(HOOK))
 
 
 def _has_children() -> bool:
@@ -90,7 +88,7 @@ class ImportTrial:
             if _SET_BY_LAUNCHERS.fullmatch(name) and modules.difference(RANK_READERS):
                 yield f"reads {name}"
         for file in filter(os.path.isabs, sorted(files)):
-            if not is_installed(file) and not file.startswith(f"{_OWN_PACKAGE}/"):
+            if not preload.is_library_file(file) and not file.startswith(OWN_PACKAGE):
                 yield f"loads {file}, which is not installed"
         if any(map(os.path.exists, self._folders)):
             yield "keeps a temporary folder"

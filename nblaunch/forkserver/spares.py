@@ -86,6 +86,8 @@ class SpareSource:
             self._channel.send_descriptors([theirs.fileno() for _, theirs in pairs])
             pids = self._channel.receive(list[int])
             self._channel.receive(bool)  # their parent has ended
+        for _, theirs in pairs:
+            theirs.close()
         return [Spare(pid, Channel(ours)) for pid, (ours, _) in zip(pids, pairs, strict=True)]
 
 

@@ -10,7 +10,7 @@ import signal
 import threading
 
 from nblaunch.backends.payload import JobPayload
-from nblaunch.backends.warm.offers import Start
+from nblaunch.backends.warm.offers import NewProcess
 from nblaunch.forkserver.launcher import WarmLauncher
 from nblaunch.system.channel import Channel
 from nblaunch.system.process_tree import adopting
@@ -19,7 +19,7 @@ from nblaunch.system.processes import ProcessId
 
 def serve(call: Channel, payload: JobPayload, launcher: WarmLauncher) -> None:
     """Sends the call its launcher's id, and then its exit code. Returns when no child is left."""
-    start = call.receive(Start)
+    start = call.receive(NewProcess)
     if not (streams := call.receive_descriptors(3)):
         return
     with adopting():

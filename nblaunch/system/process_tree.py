@@ -103,7 +103,7 @@ class ProcessTree:
         self._outside = {}  # it has any process that could not be read
         members = self.scan()
         tops = [p.id for p in members if p.pgid == leader or p.parent not in self.members]
-        termination.step([p.id for p in members], warn=tops)
+        termination.step([p.id for p in members] or list(self._other_parents), warn=tops)
         # A scan can miss a process that forks and exits under it; the kernel's count cannot.
         return not self._reap(leader) and not members and not self._other_parents
 

@@ -1,52 +1,94 @@
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import nblaunch
 from nblaunch.backends.warm import pool
 from nblaunch.forkserver.client import start_forkserver
 from tests import programs
+from tests.forkserver.starts import forkserver, linux_only, other_environment, warm
 from tests.support import living, printed, until, write
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="jobs start warm on Linux only")
+pytestmark = linux_only
 
 LOOKS_AROUND = """
-import __main__, atexit, json, os, signal, sys, tempfile, threading, time
+import __main__, atexit, json, os, resource, signal, sys, tempfile, threading, time
+is_fork = "torch" in sys.modules
+if "crash" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    sys.exit(1)
 import numpy, threadpoolctl, torch
 
 own = ("MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "NBLAUNCH_RUN", "NBLAUNCH_CONFIG")
-own += ("NBLAUNCH_SOURCES", "NBLAUNCH_SOURCES_ADDED")
+own += ("NBLAUNCH_SOURCES", "NBLAUNCH_SOURCES_ADDED", "NBLAUNCH_RELAY", "_")
 print(json.dumps({
     "argv": sys.argv, "orig_argv": sys.orig_argv, "path": sys.path, "cwd": os.getcwd(),
     "flags": repr(sys.flags), "main": sorted(vars(__main__)), "file": __file__,
     "env": {k: v for k, v in os.environ.items() if k not in own},
     "threads": [torch.get_num_threads(), torch.get_num_interop_threads()],
     "pools": sorted({(p["user_api"], p["num_threads"]) for p in threadpoolctl.threadpool_info()}),
-    "signals": [str(signal.getsignal(s)) for s in (2, 1, 13, 15, 17)],
+    "signals": [str(signal.getsignal(s)) for s in (2, 1, 10, 13, 15, 17)],
+    "is_fork": is_fork, "limit": resource.getrlimit(resource.RLIMIT_NOFILE),
     "leader": os.getsid(0) == os.getpid(), "umask": os.umask(0), "stdin": sys.stdin.read(),
     "tmp": tempfile.gettempdir(), "files": len(os.listdir("/proc/self/fd")),
 }))
-unclosed = open(f"unclosed-{os.environ['RANK']}", "w")
+unclosed = open(f"unclosed-{os.environ.get('RANK', 0)}", "w")
 unclosed.write("flushed")
 atexit.register(print, "at exit")
 threading.Thread(target=lambda: (time.sleep(0.1), print("thread"))).start()
 """
 
+SETS_THINGS_UP = """
+cd lib; umask 027; ulimit -n 999; trap '' USR1
+export TOPIC=y PYTHONPATH=extra
+echo typed | torchrun --master-port 29873 --nproc-per-node 1 looks.py c 2> errors
+mv unclosed-0 ..
+"""
 
-def warm(*args, **options):
-    """A forkserver that another test has outdated costs one cold start."""
-    for _ in range(2):
-        job = nblaunch.launch(*args, **options)
-        if until(lambda job=job: job.status().start) == "warm":
-            return job
-        job.stop()
-    pytest.fail(job.status().cold_because)
+TRAINS = """
+import os, random, sys, numpy, torch, nblaunch
+
+fresh = random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()
+print("fresh", *fresh)
+if sys.argv[1:] and os.environ["TORCHELASTIC_RESTART_COUNT"] < "2":
+    torch.mark = os.environ["MARK"] = "1"
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.barrier()
+    os._exit(1)
+assert not hasattr(torch, "mark") and "MARK" not in os.environ
+torch.manual_seed(0)
+model = nblaunch.config().wrap(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Dropout()))
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(5):
+    loss = model(torch.randn(128, 256)).square().mean()
+    loss.backward()
+    optimizer.step()
+    print("bits", loss.item().hex())
+"""
+
+
+@pytest.fixture(scope="module")
+def fresh_tmp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tmp")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def server(fresh_tmp, monkeypatch):
+    """A forkserver with no child forkserver, whose last job had two ranks."""
+    monkeypatch.setenv("TMPDIR", str(fresh_tmp))
+    warm(print, nproc=2).wait()
+    return forkserver()
+
+
+def lines(job, word):
+    return [line for rank in (0, 1) for line in job.logs(rank=rank).splitlines() if word in line]
 
 
 def cold_because(*args, **options):
@@ -56,81 +98,90 @@ def cold_because(*args, **options):
     return job, job.status().cold_because
 
 
-def other_environment(folder, *also):
-    """A virtual environment that borrows our packages, but not an editable nblaunch."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "other"], check=True)
-    site = next(folder.glob("other/lib/*/site-packages"))
-    borrowed = [Path(psutil.__file__).parents[1], *also]
-    (site / "borrowed.pth").write_text("\n".join(map(str, borrowed)))
-    return site
-
-
-def forkserver():
-    """The one process that listens on this test's socket."""
-    path = str(pool.sockets(pool.folder(os.environ), sys.executable)[0])
-    (found,) = [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if (process.info["cmdline"] or [""])[-1] == path
-        and any(s.laddr.endswith(os.path.basename(path)) for s in process.net_connections("unix"))
-    ]
-    return found
-
-
 @pytest.mark.parametrize(
     ("target", "options"),
     [
         ("lib/looks.py a", {"nproc": 2, "env": {"PYTHONPATH": "extra", "TOPIC": "x"}}),
-        ("-m lib.looks", {"nproc": 1}),
+        ("-m lib.looks", {"nproc": 1, "env": {"OMP_NUM_THREADS": "2"}}),
+        ("accelerate launch --num_processes 1 lib/looks.py b", {}),
+        ("run.sh", {}),
+        ("lib/looks.py crash", {"nproc": 1, "max_restarts": 1}),
     ],
 )
 def test_a_warm_rank_finds_what_a_cold_one_does(target, options, folder):
     write("lib/looks.py", LOOKS_AROUND)
+    write("run.sh", SETS_THINGS_UP)
     warm(print).wait()
     start_forkserver(os.environ, ["transformers"])  # whether or not an earlier test has used it
     seen = []
     for job in (warm(target, **options), None):
         job = (job or nblaunch.launch(target, cold=True, **options)).wait()
-        facts, *ending = job.logs(rank=0).splitlines()
+        assert not [note for note in job.status().notes if "cold" in note]
+        facts, *ending = job.logs(rank=0).splitlines()[-3:]
         assert ending == ["thread", "at exit"]
         assert (folder / "unclosed-0").read_text() == "flushed"
         seen.append(json.loads(facts))
         for set_by_an_import in ("TORCHINDUCTOR_CACHE_DIR", "KMP_INIT_AT_FORK"):
             seen[-1]["env"].pop(set_by_an_import, None)
+    assert [each.pop("is_fork") for each in seen] == [True, False]
+    if target.startswith("accelerate"):  # which leaves its one process in its own session
+        seen[1]["leader"] = True
+    assert seen[0]["env"] == seen[1]["env"]
     assert seen[0] == seen[1]
 
 
-def test_a_seeded_job_gives_the_same_bits_warm_and_cold():
-    def train():
-        import torch
-
-        torch.manual_seed(0)
-        model = nblaunch.config().wrap(
-            torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Dropout())
-        )
-        optimizer = torch.optim.AdamW(model.parameters())
-        losses = []
-        for _ in range(5):
-            loss = model(torch.randn(128, 256)).square().mean()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-        return losses
-
-    assert warm(train, nproc=2).results() == nblaunch.launch(train, nproc=2, cold=True).results()
+def test_each_route_gives_the_bits_of_a_cold_start_and_fresh_seeds():
+    write("train.py", TRAINS)
+    write("run.sh", "torchrun --standalone --nproc-per-node 2 train.py")
+    cold = nblaunch.launch("train.py", nproc=2, cold=True).wait()
+    jobs = [
+        warm("train.py", nproc=2).wait(),
+        warm("run.sh").wait(),
+        warm("accelerate launch --num_processes 2 train.py").wait(),
+        warm("train.py", nproc=2, engine="accelerate").wait(),
+        warm("train.py crash", nproc=2, max_restarts=2).wait(),
+    ]
+    assert len(lines(cold, "bits")) == 10
+    assert [lines(job, "bits") for job in jobs] == [lines(cold, "bits")] * len(jobs)
+    assert not [note for job in jobs for note in job.status().notes if "cold" in note]
+    draws = [word for job in jobs for line in lines(job, "fresh") for word in line.split()[1:]]
+    assert len(set(draws)) == 3 * 2 * (len(jobs) + 2)
 
 
-def test_unseeded_ranks_of_every_job_draw_their_own_numbers():
-    def draw():
-        import random
+def test_a_restart_is_cold_and_says_why_once_a_fork_would_differ():
+    program = """
+        import os, sys
+        print("fork" if "torch" in sys.modules else "new")
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            open("sympy.py", "w").close()
+            sys.exit(1)
+        """
+    job = warm(write("t.py", program), nproc=1, max_restarts=1).wait()
+    assert job.logs(rank=0).split() == ["fork", "new"]
+    assert any("started cold" in note and "sympy" in note for note in job.status().notes)
 
-        import numpy
-        import torch
 
-        return random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item()
+def test_a_job_takes_the_spares_and_new_ones_are_made(server):
+    def spare_ranks():
+        supervisors = living(server.children())
+        launchers = [launcher for each in supervisors for launcher in each.children()]
+        return {rank.pid for launcher in launchers for rank in launcher.children()}
 
-    draws = [x for _ in range(2) for rank in warm(draw, nproc=2).results() for x in rank]
-    assert len(set(draws)) == 12
+    for last, nproc in ((2, 3), (3, 1)):
+        ready = until(lambda last=last: len(found := spare_ranks()) == last and found)
+        used = set(warm(os.getpid, nproc=nproc).results())
+        assert len(used) == nproc and used & ready
+
+
+def test_a_job_does_without_spares_that_were_killed(server):
+    for depth in (1, 2):
+        spares = until(lambda: len(found := living(server.children(recursive=True))) >= 4 and found)
+        parents = {server.pid} if depth == 1 else {child.pid for child in server.children()}
+        doomed = [spare for spare in living(spares) if spare.ppid() in parents]
+        for spare in doomed:
+            spare.kill()
+        until(lambda doomed=doomed: not living(doomed))
+        assert nblaunch.launch(lambda: "torch" in sys.modules, nproc=2).results() == [True, True]
 
 
 def test_nothing_of_one_job_reaches_the_next():
@@ -161,11 +212,13 @@ def test_importing_scikit_learn_in_the_kernel_costs_no_cold_start(monkeypatch):
     assert nblaunch.launch(print).wait().status().start == "warm"
 
 
-def test_a_variable_that_is_read_at_import_starts_cold():
+def test_a_variable_that_is_read_at_import_starts_cold_once():
     write("t.py", "import torch; print(torch.backends.cpu.get_cpu_capability())")
     job, reason = cold_because("t.py", env={"ATEN_CPU_CAPABILITY": "default"})
     assert "ATEN_CPU_CAPABILITY" in reason
-    assert job.logs(rank=0) in ("DEFAULT\n", "NO AVX\n")
+    second = nblaunch.launch("t.py", env={"ATEN_CPU_CAPABILITY": "default"}).wait()
+    assert second.logs(rank=0) == job.logs(rank=0) in ("DEFAULT\n", "NO AVX\n")
+    assert second.status().start == nblaunch.launch("t.py").wait().status().start == "warm"
 
 
 def test_a_module_that_sets_such_a_variable_starts_cold():

@@ -93,6 +93,7 @@ def test_shared_data_counts_once_toward_the_10_gb(disk_of):
 
 def test_a_large_home_is_measured_a_little_at_each_call(disk_of, monkeypatch):
     monkeypatch.setattr(disk, "_TIME_PER_CALL", -1)
+    monkeypatch.setattr(disk, "_FILES_PER_CALL", 0)
     run = Generated().end().run
     for number in range(11):
         grow(run.path / str(number), GB)

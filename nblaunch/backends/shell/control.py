@@ -1,6 +1,7 @@
 """The server in a script's supervisor, to which its launcher calls and a probe's sender connect."""
 
 import os
+import re
 import socket
 import threading
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from nblaunch.backends.shell.runtime import RuntimeDir
 from nblaunch.backends.warm import pool
 from nblaunch.diagnosis.evidence import find_cause
 from nblaunch.errors import Failure, LaunchError
+from nblaunch.launchers.invocations import PYTHON_NAME
 from nblaunch.planning.shell import LauncherCall
 from nblaunch.spec.plan import Plan
 from nblaunch.system import processes
@@ -24,6 +26,10 @@ from nblaunch.system.inheritance import fixed_context
 from nblaunch.system.process_tree import ProcessTree
 from nblaunch.system.processes import ProcessId
 
+# Any other, such as a profiler, would not see a warm launcher, which does not descend from it.
+_PLAIN_PARENTS = re.compile(
+    r"(ba|da|z|k)?sh|timeout|flock|setsid|xargs|make|uv|pixi|conda|(micro)?mamba"
+)
 _KILLED = Failure(
     kind="launcher-killed",
     message="The launcher was killed.",
@@ -128,6 +134,10 @@ class ControlServer:
         ours, theirs = fixed_context(os.getpid()), fixed_context(record.pid)
         if what := next((name for name in ours if ours[name] != theirs[name]), None):
             raise LaunchError(f"the script gives its launcher another {what}")
+        for pid in _ancestors_in_job(record.pid):
+            program = os.path.basename(next(iter(processes.command(pid)), "sh"))
+            if not (_PLAIN_PARENTS.fullmatch(program) or PYTHON_NAME.fullmatch(program)):
+                raise LaunchError(f"{program} runs the launcher, and may want to watch its ranks")
         return pool.sockets(pool.folder(self.payload.environ), record.call.python)
 
     def _new_record(self, pid: int, call: LauncherCall) -> CallRecord:
@@ -163,6 +173,10 @@ class ControlServer:
         for record in self.calls:
             if record.exit_code and record.plan and not record.failure:
                 record.failure = find_cause(self.payload.run, record.plan, record.exit_code)
+
+
+def _ancestors_in_job(pid: int) -> set[int]:
+    return {process.pid for process in _ancestors(pid) - _ancestors(os.getpid())}
 
 
 def _ancestors(pid: int) -> set[ProcessId]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from nblaunch.backends import environment
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.shell import protocol
-from nblaunch.backends.warm import offers, pool
-from nblaunch.backends.warm.offers import IMPORT_TIMEOUT, NOT_READY, Offer, Start
+from nblaunch.backends.warm import offers
+from nblaunch.backends.warm.offers import IMPORT_TIMEOUT, NOT_READY, NewProcess, Offer
 from nblaunch.errors import LaunchError
 from nblaunch.system.channel import Channel
 from nblaunch.system.inheritance import Inheritance
@@ -46,15 +46,11 @@ def start(
     stderr: int,
 ) -> ForkedLauncher:
     """`payload` has the call's own plan and environment."""
-    if reason := (
-        payload.cold_because
-        or offers.why_never_warm(payload.plan, payload.spec.options, python)
-        or pool.why_no_forkserver(payload.environ)
-    ):
+    if reason := payload.cold_because or offers.why_never_warm(payload, python):
         raise MustStartCold(reason)
     try:
         parent = _find_fork(supervisor, payload)
-        parent.send(Start(command, env, Inheritance.current()))
+        parent.send(NewProcess(command, env, Inheritance.current()))
         parent.send_descriptors([0, stdout, stderr])
     except (LaunchError, OSError) as error:
         raise MustStartCold(error) from None

@@ -1,8 +1,9 @@
 """The messages by which a job is offered to the forkservers, until one takes it."""
 
 import contextlib
+import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -10,8 +11,6 @@ from typing import Literal
 from nblaunch.backends.payload import JobPayload
 from nblaunch.backends.warm import pool
 from nblaunch.launchers.invocations import DEEPSPEED, recognise
-from nblaunch.spec.options import Options
-from nblaunch.spec.plan import Plan
 from nblaunch.system.channel import Channel, NoAnswer
 from nblaunch.system.inheritance import Inheritance
 from nblaunch.system.processes import ProcessId
@@ -21,6 +20,12 @@ IMPORTING = "Importing libraries once, so that later launches start at once."
 NOT_READY = "the forkserver was not ready"
 
 _OTHER_WAYS = {"--no-python", "--no_python", "--run-path", "--run_path"}
+# They act as Python starts, or make torch note a file or the working folder at its import.
+_NEEDS_NEW_PROCESS = re.compile(
+    r"PYTHON(SAFEPATH|VERBOSE|INSPECT|PROFILEIMPORTTIME)|COVERAGE_PROCESS_START|LD_(DEBUG|AUDIT)"
+    r"|TORCH_(COMPILE_DEBUG|LOGS_OUT|TRACE)|TORCHDYNAMO_REPRO_AFTER"
+)
+_RELATIVE_PATH = re.compile(r"(^|[: ])(\.|[^/: $][^: ]*/)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +51,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Start:
+class NewProcess:
     """What a fork needs to take the place of a new process. Its three streams follow it."""
 
     command: list[str]
@@ -54,16 +59,24 @@ class Start:
     inheritance: Inheritance
 
 
-def why_never_warm(plan: Plan, options: Options, python: str) -> str:
+def why_never_warm(payload: JobPayload, python: str) -> str:
     """Empty if a forkserver of this Python could run the plan's launcher."""
-    command, call = plan.command, recognise(plan.command)
-    if options.debug_rank is not None or "debugpy" in command[:3]:
+    return (
+        _why_not_the_command(payload, python)
+        or next(_why_not_the_variables(payload.job_environ), "")
+        or pool.why_no_forkserver(payload.environ)
+    )
+
+
+def _why_not_the_command(payload: JobPayload, python: str) -> str:
+    command, call = payload.plan.command, recognise(payload.plan.command)
+    if payload.spec.options.debug_rank is not None or "debugpy" in command[:3]:
         return "a debugger needs a fresh interpreter"
     if command[0] != python:
         return f"the job runs {command[0]}, not this Python"
     if call is None or call.launcher is DEEPSPEED:
-        return f"the {plan.engine} launcher starts its own interpreters"
-    if command_module(command) != call.launcher.module:
+        return f"the {payload.plan.engine} launcher starts its own interpreters"
+    if command[1] != "-m" and command[1:3] != ["-u", "-m"]:  # jobs are unbuffered anyway
         return "the launcher's Python is given options of its own"
     if _OTHER_WAYS & set(command):
         return "the launcher is told to start the program in another way"
@@ -72,10 +85,13 @@ def why_never_warm(plan: Plan, options: Options, python: str) -> str:
     return ""
 
 
-def command_module(command: list[str]) -> str:
-    """The module of `python [-u] -m MODULE`, and else nothing. Jobs are unbuffered anyway."""
-    words = [word for word in command[1:4] if word != "-u"]
-    return words[1] if words[0] == "-m" else ""
+def _why_not_the_variables(env: Mapping[str, str]) -> Iterator[str]:
+    for name in filter(_NEEDS_NEW_PROCESS.fullmatch, env):
+        if env[name] not in ("", "0"):
+            yield f"{name} takes effect only in a new interpreter"
+    for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"):
+        if _RELATIVE_PATH.search(env.get(name, "")):
+            yield f"{name} has a relative path"
 
 
 def offer_to(

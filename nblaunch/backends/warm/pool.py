@@ -57,13 +57,12 @@ def start(home: Path, python: str, env: Mapping[str, str], main: str = "") -> Pa
     path = home / f"{_key(python)}-{_digest(sorted(env.items()))}.socket"
     main = main or (_OWN_MAIN if python == sys.executable else _OTHER_MAIN)
     with locks.acquire(home / "turn"), _short(path) as address:
-        if channel := connect(path):
-            with channel:
-                return path
-        path.unlink(missing_ok=True)
+        if _is_running(path):
+            return path
         _retire_least_used(home)
         # The socket listens before the forkserver exists, so that nobody starts a second one.
         listener = socket.create_server(address, family=socket.AF_UNIX, backlog=1024)
+        os.utime(path, (1, 1))  # it is asked last until it has had a job, as it is still importing
         command = [python, "-m", main, str(listener.fileno()), str(path)]
         with listener, not_adopting():  # or it would end with the job that has started it
             subprocess.run(
@@ -82,8 +81,18 @@ def start(home: Path, python: str, env: Mapping[str, str], main: str = "") -> Pa
 def _retire_least_used(home: Path) -> None:
     """Makes room for one more. A forkserver ends when its socket is deleted."""
     most = max(1, min(_MOST, memory_limit() // _MEMORY_FOR_EACH))
-    for path in _by_last_use(home, "*.socket")[most - 1 :]:
-        path.unlink(missing_ok=True)
+    kept = 0
+    for path in _by_last_use(home, "*.socket"):
+        if kept < most - 1 and _is_running(path):
+            kept += 1
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _is_running(path: Path) -> bool:
+    if channel := connect(path):
+        channel.close()
+    return channel is not None
 
 
 def _by_last_use(home: Path, pattern: str) -> list[Path]:
