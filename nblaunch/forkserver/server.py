@@ -15,8 +15,8 @@ from nblaunch.backends.warm.offers import Answer, Offer
 from nblaunch.errors import LaunchError
 from nblaunch.forkserver import differences, preload, rehearsal, spares, user_code
 from nblaunch.forkserver.handover import QUIET, Forks, Handover, Supervise, reap_children
-from nblaunch.forkserver.launcher import Launch
 from nblaunch.forkserver.learning import LearnedLibraries
+from nblaunch.forkserver.ranks import Launch
 from nblaunch.spec.variables import WARM_IDLE, seconds
 from nblaunch.system.channel import Channel
 from nblaunch.system.files import stat_of
@@ -105,7 +105,8 @@ class _Server:
             reason = differences.changed_variable(env)  # those libraries may read more
         if reason:
             return Answer(cold_because=reason, needs_another=True)
-        os.utime(self._path)  # the one that was used least is the first to be retired
+        with contextlib.suppress(FileNotFoundError):  # it has just been retired
+            os.utime(self._path)  # the one that was used longest ago is the first to be
         if reason := differences.why_unfit(payload, code.text):
             return Answer(cold_because=reason)
         if caller.is_readable():  # it has given up while the libraries were imported

@@ -32,9 +32,11 @@ def _has_children() -> bool:
 
 
 def _generators() -> object:
-    numpy = sys.modules.get("numpy.random")
-    states = sys.modules["torch"].get_rng_state().numpy().tobytes()
-    return states, numpy and repr(numpy.get_state()[2:]), numpy and numpy.get_state()[1].tobytes()
+    states = [sys.modules["torch"].get_rng_state().tolist()]
+    if "numpy" in sys.modules:
+        _, keys, *rest = import_module("numpy.random").get_state()
+        states += [keys.tolist(), rest]
+    return states
 
 
 # What an import must leave as it was.
