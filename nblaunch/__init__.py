@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nblaunch.errors import JobFailed, LaunchError, OptionError
 from nblaunch.spec.version import VERSION
+from nblaunch.system.garbage import collector_paused
 
 if TYPE_CHECKING:
     from nblaunch.client.accelerate import notebook_launcher
@@ -82,11 +82,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(ipython: Any) -> None:
     """Register the magics; `%load_ext nblaunch` calls this."""
-    was_enabled = gc.isenabled()
-    gc.disable()  # imports make no garbage, and would have all of the kernel's objects scanned
-    try:
+    with collector_paused():
         magics = import_module("nblaunch.notebook.magics")
-    finally:
-        if was_enabled:
-            gc.enable()
     magics.register(ipython)

@@ -8,6 +8,7 @@ socket that we bound, and torchrun's own multi-tenant store then joins it.
 """
 
 import functools
+import gc
 import os
 import socket
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 
 from nblaunch.compat.accelerate import route_accelerate
 from nblaunch.compat.torchrun import serve_store
+from nblaunch.system.garbage import collector_paused
 
 ADDRESS = "127.0.0.1"
 
@@ -26,7 +28,10 @@ def wrap(command: Sequence[str]) -> list[str]:
 
 
 def main() -> None:
-    from torch.distributed import run
+    with collector_paused():
+        from torch.distributed import run
+
+        gc.freeze()
 
     argv = sys.argv[1:]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
