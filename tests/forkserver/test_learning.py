@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from importlib.util import find_spec
 
 import pytest
 
@@ -114,19 +113,18 @@ def test_a_library_that_fails_a_check_is_left_out_and_the_others_are_not(run):
         assert f"unfit_{name} is not preloaded, since its import {effect}" in log
 
 
-@pytest.mark.skipif(not find_spec("lightning"), reason="needs Lightning")
 def test_a_preloaded_lightning_knows_each_ranks_number():
+    pytest.importorskip("lightning")  # first, since it sets variables that choose the forkserver
     earlier = "import lightning\nclass Model(lightning.LightningModule): ...\nmodel = Model()"
     cell = """
-        import sys
+        import gc
         from lightning.pytorch.utilities import rank_zero_only
         from torchmetrics.utilities.prints import rank_zero_only as for_metrics
-        model, (rank_zero_only.rank, for_metrics.rank, id(sys.modules["lightning"].Trainer))
+        base = type(model).__base__
+        inherited = all(each is not base for each in gc.get_objects())  # those have been frozen
+        inherited, rank_zero_only.rank, for_metrics.rank
         """
     warm(print).wait()
     start_forkserver(os.environ, ["transformers"])  # which a part of Lightning imports
     run_cell(cell, earlier, nproc=2)
-    first, second = (seen for _, seen in run_cell(cell, earlier, nproc=2).results())
-    assert (first[:2], second[:2]) == ((0, 0), (1, 1))
-    (_, (*_, address)), _ = run_cell(cell, earlier, nproc=2).results()
-    assert first[2] == second[2] == address, "forks of one process share the class"
+    assert run_cell(cell, earlier, nproc=2).results() == [(True, 0, 0), (True, 1, 1)]
