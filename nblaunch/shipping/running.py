@@ -142,7 +142,7 @@ def run_shipped(
     finally:
         if held is not None and from_kernel is not None:
             held.update(name for name, line in manifest.rebinds.items() if line < last_line)
-            held.update(n for n, now in list(namespace.items()) if from_kernel.get(n) != id(now))
+            held.update(n for n, now in namespace.copy().items() if from_kernel.get(n) != id(now))
             held.intersection_update(list(namespace))
     if result and value is not None:
         save_result(value, result, from_kernel)

@@ -72,7 +72,7 @@ def _line_ranges(source: str) -> list[range]:
 
 def cell_filenames() -> list[str]:
     """Returns the cells in the line cache: IPython enters them with no time of modification."""
-    entries = list(line_cache().items())
+    entries = line_cache().copy().items()  # a finalizer may remove one, even during `list()`
     return [name for name, entry in entries if len(entry) == 4 and entry[1] is None]
 
 

@@ -73,7 +73,7 @@ def _expression(value: Any) -> str:
     if is_plain(value):
         return repr(value)
     main = vars(sys.modules["__main__"])
-    names = {name: each for name, each in list(main.items()) if not name.startswith("_")}
+    names = {name: each for name, each in main.copy().items() if not name.startswith("_")}
     own = getattr(value, "__name__", "") if callable(value) else ""
     found = (name for name, each in names.items() if each is value)
     in_modules = (
