@@ -8,15 +8,17 @@ import pytest
 import nblaunch
 from nblaunch.backends.queue import cores
 from nblaunch.system import processes
-from tests.support import TIMEOUT, living, printed, until, write
+from tests.support import TIMEOUT, living, printed, rank_processes, until, write
 
 RUN = "torchrun --nproc_per_node 2 train.py --lr 0.1"
 
 
 def processes_of(job):
+    """A warm launcher and its ranks did not start with the job's variables."""
     found = processes.all_processes()
     ours = (p for p in found if processes.started_with(p, "NBLAUNCH_RUN", str(job.dir)))
-    return [psutil.Process(process.pid) for process in ours]
+    ranks = rank_processes(job)
+    return [*(psutil.Process(process.pid) for process in ours), ranks[0].parent(), *ranks]
 
 
 def test_the_script_sees_the_exit_code_and_the_job_fails_anyway(run):
@@ -103,9 +105,9 @@ def test_the_ranks_end_if_the_supervisor_is_killed(script):
     job = nblaunch.launch(**script(f"nohup {RUN} --until go >log 2>&1 &"))
     printed(job, "has lr", 2)
     known, runtime = processes_of(job), job.run.runtime_link(0).readlink()
-    rank = psutil.Process(job.ranks().latest()[0].pid)
-    until(lambda: "nblaunch.supervisor" in rank.parents()[2].cmdline())
-    rank.parents()[2].kill()
+    supervisor = psutil.Process(job.status().supervisor[0])
+    until(lambda: any("launcher" in child.cmdline() for child in living(supervisor.children())))
+    supervisor.kill()
     until(lambda: not living(known))
     assert job.state == "lost"
     job.stop()
