@@ -14,6 +14,7 @@ dev_python=$(command -v python)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export NBLAUNCH_HOME=$work/home TMPDIR=$work
+export PIP_COMPILE=false  # it is most of pip's time, and the tests import few of those files
 
 git clone --quiet "$root" "$work/clone"
 mkdir "$work/outside"
