@@ -4,6 +4,7 @@ import ast
 import queue
 import re
 import sys
+import uuid
 from dataclasses import dataclass, field
 
 from jupyter_client import KernelManager
@@ -21,7 +22,8 @@ class Outcome:
 class Kernel:
     def __init__(self, folder, python=sys.executable, load=True):
         self.folder, self.load = folder, load
-        self.manager = KernelManager()
+        # Another process could take a TCP port between its choice and the kernel's start.
+        self.manager = KernelManager(transport="ipc", ip=f"/tmp/kernel-{uuid.uuid4().hex}")
         self.manager.kernel_spec.argv = [python, "-m", "ipykernel", "-f", "{connection_file}"]
         self.traffic = []  # every IOPub message that has been read
 

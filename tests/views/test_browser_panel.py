@@ -123,7 +123,7 @@ def test_the_estimates_bar_follows_the_batch_size_and_a_fix_makes_it_fit(create)
     type_into(panel.get_by_label("Global batch"), "")
     type_into(panel.get_by_label("Batch size"), "3")
     expect(memory).to_contain_text("interpolated from batch sizes 2 and 8")
-    # In one call on the panel, since each draw replaces the bar's elements.
-    share = """panel => panel.querySelector(".nbl-estimate div.nbl-activations").offsetWidth
-        / panel.querySelector(".nbl-estimate .nbl-memory").offsetWidth"""
+    # In one call on the panel, since each draw replaces the bar. An empty field has none.
+    share = """panel => panel.querySelector(".nbl-estimate div.nbl-activations")?.offsetWidth
+        / panel.querySelector(".nbl-estimate .nbl-memory")?.offsetWidth"""
     until(lambda: panel.evaluate(share) == pytest.approx(0.5, abs=0.02))
