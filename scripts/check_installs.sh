@@ -97,7 +97,7 @@ wheel() {
     offline "$work/wheel/bin/python" -m pytest -q tests/views/test_browser.py -k watched
 }
 
-(($#)) || set -- newest oldest colab wheel
+(($#)) || set -- newest oldest colab wheel  # .ci/run names them too
 for check; do
     echo "== $check"
     "$check"

@@ -31,7 +31,7 @@ def main() -> None:
     with collector_paused():
         from torch.distributed import run
 
-        gc.freeze()
+        gc.freeze()  # or the next collections would scan all that was imported
 
     argv = sys.argv[1:]
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
